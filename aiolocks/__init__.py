@@ -1,0 +1,30 @@
+"""Asyncio-native Redis locks, for plain code and for ARQ and Taskiq jobs."""
+
+from .errors import JobSkipped, LockBusy, LockError, LockLost, LockReentry, LockUnavailable
+from .events import Acquired, Deferred, Event, Lost, Overtaken, Released, Skipped
+from .jobs.backoff import Backoff
+from .leases.lease import Lease, current_lease
+from .locks import Locks
+from .snapshot import Holder, Snapshot
+
+__all__ = [
+    "Acquired",
+    "Backoff",
+    "Deferred",
+    "Event",
+    "Holder",
+    "JobSkipped",
+    "Lease",
+    "LockBusy",
+    "LockError",
+    "LockLost",
+    "LockReentry",
+    "LockUnavailable",
+    "Locks",
+    "Lost",
+    "Overtaken",
+    "Released",
+    "Skipped",
+    "Snapshot",
+    "current_lease",
+]

@@ -1,0 +1,57 @@
+-- Changes to ARQ's own keys, which may be on another server than the locks.
+--
+-- ARGV: operation, job id, the worker's clock in ms, then the operation's own arguments.
+-- ARQ does not run on a cluster, so only the queue is declared as a key.
+
+local QUEUE, ID, NOW = KEYS[1], ARGV[2], tonumber(ARGV[3])
+local PAYLOAD, IN_PROGRESS, TRIES, ABORTS = 'arq:job:', 'arq:in-progress:', 'arq:retry:', 'arq:abort'
+local TRIES_KEPT_S = 88400
+local ABORTED_SCORE = '1'
+
+local ops = {}
+
+-- Moves a blocked job to `score` and gives its try back.
+function ops.put_back(score, tries, payload, expiry, can_abort)
+  local aborted = redis.call('ZSCORE', QUEUE, ID) == ABORTED_SCORE or redis.call('ZSCORE', ABORTS, ID)
+  if not (aborted and can_abort == '1') then
+    redis.call('ZADD', QUEUE, 'XX', score, ID)
+  end
+  redis.call('SET', TRIES .. ID, tries, 'EX', TRIES_KEPT_S)
+  if payload ~= '' then
+    redis.call('SET', PAYLOAD .. ID, payload, 'XX', 'KEEPTTL')
+  end
+  if redis.call('PTTL', PAYLOAD .. ID) < tonumber(expiry) then
+    redis.call('PEXPIRE', PAYLOAD .. ID, expiry)
+  end
+  return 1
+end
+
+-- Returns 'running', 'gone', 'later' or 'due'. Only a job that still has the score that it was
+-- parked with is brought forward: any other delay is the user's.
+function ops.wake(parked_score)
+  if redis.call('EXISTS', IN_PROGRESS .. ID) == 1 then
+    return 'running'
+  end
+  local score = tonumber(redis.call('ZSCORE', QUEUE, ID))
+  if score and score == tonumber(parked_score) then
+    score = math.min(score, NOW)
+    redis.call('ZADD', QUEUE, score, ID)
+  end
+  if not score or redis.call('EXISTS', PAYLOAD .. ID) == 0 then
+    return 'gone'
+  end
+  return score <= NOW and 'due' or 'later'
+end
+
+-- Returns the first jobs that are due and that nobody has started.
+function ops.next_due(most, look_at)
+  local ids = {}
+  for _, id in ipairs(redis.call('ZRANGEBYSCORE', QUEUE, '-inf', NOW, 'LIMIT', 0, look_at)) do
+    if #ids < tonumber(most) and redis.call('EXISTS', IN_PROGRESS .. id) == 0 then
+      ids[#ids + 1] = id
+    end
+  end
+  return ids
+end
+
+return ops[ARGV[1]](unpack(ARGV, 4))

@@ -1,0 +1,54 @@
+"""Reads and changes ARQ's queue in ways that ARQ has no call for."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from arq import ArqRedis
+from arq.constants import in_progress_key_prefix, job_key_prefix
+from arq.utils import timestamp_ms
+
+_LOOK_AT = 200
+
+
+@cache
+def _source() -> bytes:
+    return Path(__file__).with_suffix(".lua").read_bytes()
+
+
+class Queues:
+    def __init__(self, pool: ArqRedis) -> None:
+        self._pool = pool
+        self._script = pool.register_script(_source())
+
+    async def put_back(
+        self,
+        queue: str,
+        job_id: str,
+        score: int,
+        tries: int,
+        payload: bytes,
+        expiry: int,
+        can_abort: bool,
+    ) -> None:
+        await self._call("put_back", queue, job_id, score, tries, payload, expiry, int(can_abort))
+
+    async def wake(self, queue: str, job_id: str, parked_score: bytes = b"") -> str:
+        state: bytes = await self._call("wake", queue, job_id, parked_score)
+        return state.decode()
+
+    async def is_gone(self, job_id: str, queue: str) -> bool:
+        return await self.wake(queue, job_id) == "gone"
+
+    async def next_due(self, queue: str, most: int) -> list[bytes]:
+        ids: list[bytes] = await self._call("next_due", queue, "", most, _LOOK_AT)
+        return ids
+
+    async def expires_at(self, job_id: str) -> int:
+        return int(await self._pool.pttl(job_key_prefix + job_id)) + timestamp_ms()
+
+    async def unmark(self, job_id: str) -> None:
+        await self._pool.delete(in_progress_key_prefix + job_id)
+
+    async def _call(self, operation: str, queue: str, job_id: str, *args: Any) -> Any:
+        return await self._script([queue], [operation, job_id, timestamp_ms(), *args])

@@ -1,0 +1,116 @@
+"""Answers the calls for a worker's queue, by waking each job and starting it."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextvars import copy_context
+from time import monotonic
+from typing import Any
+
+from ...jobs.inbox import Call, Inbox
+from ...leases.runtime import Runtime
+from ...store.servers import FAILURES
+from .queue import Queues
+from .worker import Slots
+
+log = logging.getLogger("aiolocks")
+
+# A job stays marked as running for a moment after it is parked, and for minutes after a kill.
+RUNNING_PAUSES = (0.001, 0.002, 0.005, 0.01, 0.03, 0.1, 0.3, 0.5)
+SLOT_CHECK = 0.005
+QUEUE_TURN_EVERY = 0.05
+
+
+class Waker:
+    def __init__(self, runtime: Runtime, queues: Queues, queue: str, slots: Slots) -> None:
+        self._store = runtime.store
+        self._queues = queues
+        self._slots = slots
+        self._runtime = runtime
+        self._queue = queue
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waking = 0
+        self._pulling = False
+        self._pull_wanted = False
+        self._queue_had_a_turn = monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        """Jobs are started in copies of the caller's context."""
+        self._context = copy_context()
+        self._inbox = Inbox(self._runtime, self._queue, self.advance)
+
+    def slot_handed_back(self) -> None:
+        """A poll reads only so many jobs, and blocked ones must not use up the others' share."""
+        self._pull_wanted = True
+        self.advance()
+
+    def advance(self) -> None:
+        """Give the free slots to called jobs, and now and then to the queue."""
+        slots, inbox = self._slots, self._inbox
+        while not self._closed and (not slots.usable or slots.free > self._waking):
+            overdue = len(inbox) > 1 and monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
+            if (
+                slots.usable
+                and not self._pulling
+                and (overdue or (self._pull_wanted and not inbox))
+            ):
+                self._pulling, self._pull_wanted = True, False
+                self._spawn(self._pull())
+            elif inbox:
+                self._spawn(self._answer(inbox.pop()))
+            else:
+                return
+        if inbox and self._timer is None:  # jobs without locks end without telling us
+            self._timer = self._store.loop.call_later(SLOT_CHECK, self._check_again)
+
+    async def close(self) -> None:
+        self._closed = True
+        self._inbox.close()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+        await self._slots.finish_stragglers()
+
+    def _check_again(self) -> None:
+        self._timer = None
+        self.advance()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._waking += 1
+        task = self._store.loop.create_task(work, context=self._context.copy())
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            level = logging.DEBUG if isinstance(error, FAILURES) else logging.ERROR
+            log.log(level, "could not start a job early; it stays queued", exc_info=error)
+        self.advance()
+
+    async def _pull(self) -> None:
+        try:
+            try:
+                ids = await self._queues.next_due(self._queue, max(self._slots.free // 2, 1))
+            finally:
+                self._waking -= 1
+            for job_id in ids:
+                await self._slots.start(job_id)
+        finally:
+            self._pulling, self._queue_had_a_turn = False, monotonic()
+
+    async def _answer(self, call: Call) -> None:
+        try:
+            state = await self._queues.wake(self._queue, call.job_id, call.body)
+        finally:
+            self._waking -= 1
+        for pause in RUNNING_PAUSES:
+            if state != "running" or self._closed:
+                break
+            await asyncio.sleep(pause)
+            state = await self._queues.wake(self._queue, call.job_id, call.body)
+        if state == "due":
+            await self._slots.start(call.job_id.encode())
+        elif state != "later" and not self._closed:
+            self._store.dismiss(call.shard, call.key, call.place, gone=state == "gone")

@@ -1,0 +1,204 @@
+"""One delivery of a Taskiq message whose task has rules.
+
+Taskiq cannot skip a message from a hook: raising there loses it. So a delivery that must not run
+is renamed to a stand-in task, whose one dependency raises before any of the user's are opened.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from taskiq import (
+    AsyncBroker,
+    BrokerMessage,
+    InMemoryBroker,
+    SmartRetryMiddleware,
+    TaskiqDepends,
+    TaskiqMessage,
+    TaskiqResult,
+)
+from taskiq.exceptions import NoResultError
+
+from ...errors import JobSkipped
+from ...jobs.delivery import Delivery
+from ...jobs.rules import Job
+from ...jobs.run import Run
+from ...jobs.stamp import Stamp, new_id
+from ...jobs.threads import PASS, write_pass
+from ...leases.scope import running_task
+from .messages import LABEL, PIPELINE_STEP, delay_of, rewrite
+
+log = logging.getLogger("aiolocks")
+
+STAND_IN = "aiolocks:blocked"
+STAY_IN_SLOT = 0.5
+
+current_pickup: "ContextVar[Pickup | None]" = ContextVar("aiolocks_pickup", default=None)
+
+
+@dataclass(slots=True)
+class Station:
+    """The broker, as its pick-ups need to know it."""
+
+    broker: AsyncBroker
+    kick: Callable[[BrokerMessage], Awaitable[None]]
+    queue: str = ""  # set once it is known that messages can be parked
+    on_park: Callable[[float], object] = float
+
+
+class Pickup(Delivery):
+    refusal: Exception | None = None
+    skipped: JobSkipped | None = None
+    _run: Run | None = None
+    _settled = False  # it ran, or never will
+    _resent_in: float | None = None
+
+    def __init__(self, station: Station, job: Job, message: TaskiqMessage) -> None:
+        self._station = station
+        self._job = job
+        self._message = message
+        self._retries = message.labels.get("_retries")
+        self.args, self.kwargs = message.args, message.kwargs
+        self.queue = station.queue
+        self.expects_claim = PIPELINE_STEP not in message.labels
+        self._task = running_task()
+        # post_execute is not called if a dependency's teardown or another hook raises.
+        self._task.add_done_callback(self._task_ended)
+
+    @property
+    def is_parked(self) -> bool:
+        return self._run is not None and self._run.parked
+
+    async def start(self, carried: Stamp | None) -> None:
+        message, broker = self._message, self._station.broker
+        message.kwargs.pop(PASS, None)
+        self.stamp = stamp = carried or _stamp_on_arrival(message)
+        stamp.job_id, self.message_id = message.task_id, stamp.attempt
+        self.stay = STAY_IN_SLOT
+        if isinstance(broker, InMemoryBroker):
+            self.stay = 0 if broker.await_inplace and not stamp.times_blocked else None
+        try:
+            self._job.complete(stamp, self.args, self.kwargs)
+            self._run = Run(self._job, self)
+            self._settled = await self._run.start()
+            if not self._settled:
+                self._refuse(NoResultError())
+        except JobSkipped as error:
+            self._settled, self.skipped = True, error
+            self._refuse(error if PIPELINE_STEP in message.labels else NoResultError())
+            message.labels["retry_on_error"] = False
+        except Exception as error:
+            self._settled = True
+            self._refuse(error)
+        # Whatever sends this message again, by whichever way, sends the next try.
+        message.labels[LABEL] = stamp.for_attempt(new_id()).dumps()
+        if self.refusal is None and self._run is not None and self._job.is_sync:
+            message.kwargs[PASS] = write_pass(self._run.admission, self._run.token)
+
+    def stop(self) -> Exception:
+        """Called by the stand-in. A job that has ended gets its name back for the other hooks."""
+        if self._settled:
+            self._message.task_name = self._job.name
+        assert self.refusal is not None
+        return self.refusal
+
+    def note_send(self, message: BrokerMessage) -> None:
+        if message.task_id == self._message.task_id:
+            self._resent_in = delay_of(message)
+
+    async def finish(self, result: TaskiqResult[Any]) -> None:
+        self._message.kwargs.pop(PASS, None)
+        if self.skipped is not None:
+            result.error = self.skipped
+        if self._run is not None:
+            due_in = self._scheduled_retry() if self._resent_in is None else self._resent_in
+            again = due_in is not None or not self._settled
+            for answer in self._run.end(again, due_in or 0, abandoned=result.is_err):
+                await answer
+        if isinstance(self._station.broker, InMemoryBroker):  # the task may be the sender's own
+            self._task.remove_done_callback(self._task_ended)
+            self._close(self._settled)
+
+    def pack(self, delay: float) -> bytes:
+        self.stamp.parked = True
+        return self._as_message().message
+
+    async def put_back(self, delay: float, parked: bool) -> bool:
+        if parked:
+            self._station.on_park(delay)
+            return True
+        if self.stay is None:
+            return False
+        self.stamp.parked = False
+        broker = self._station.broker
+        try:
+            if isinstance(broker, InMemoryBroker):
+                task = asyncio.create_task(broker.receiver.callback(self._as_message().message))
+                broker._running_tasks.add(task)
+                task.add_done_callback(broker._running_tasks.discard)
+            else:
+                await self._station.kick(self._as_message())
+        except Exception as error:
+            log.debug("could not send task %r round yet: %r", self.stamp.job_id, error)
+            return False
+        return True
+
+    def _as_message(self) -> BrokerMessage:
+        return rewrite(self._station.broker, self._message, **{LABEL: self.stamp.dumps()})
+
+    def _refuse(self, error: Exception) -> None:
+        self.refusal, labels = error, self._message.labels
+        if self._run is not None:
+            self._run.admission.refusal = error
+        self._message.task_name = STAND_IN
+        if not self._settled:
+            labels.pop(PIPELINE_STEP, None)  # or taskiq-pipelines fails the whole pipeline
+        if not self._settled or self.skipped is not None or labels.get("ack_type") == "manual":
+            labels["ack_type"] = "when_saved"  # no body will acknowledge it
+
+    def _scheduled_retry(self) -> float | None:
+        """SmartRetryMiddleware with a schedule source sends nothing. It only counts the retry."""
+        message = self._message
+        if (retries := message.labels.get("_retries")) != self._retries:
+            for each in self._station.broker.middlewares:
+                if isinstance(each, SmartRetryMiddleware) and each.schedule_source is not None:
+                    return each.make_delay(message, int(retries or 0))
+        return None
+
+    def _task_ended(self, task: "asyncio.Task[Any]") -> None:
+        if self._run is not None:
+            self._run.end(self._resent_in is not None, self._resent_in or 0, abandoned=True)
+        # Asking for the exception would keep asyncio from logging it.
+        self._close(self._settled and not task.cancelled() and task._exception is None)
+
+    def _close(self, ran: bool) -> None:
+        if self._run is not None:
+            self._run.close(ran)
+
+
+def _stamp_on_arrival(message: TaskiqMessage) -> Stamp:
+    tries = [str(message.labels.get(name, 0)) for name in ("_retries", "X-Taskiq-requeue")]
+    return Stamp(message.task_id, new_id(), "", "", attempt=":".join([message.task_id, *tries]))
+
+
+def add_stand_in(broker: AsyncBroker) -> None:
+    async def refuse() -> None:
+        pickup = current_pickup.get()
+        raise NoResultError if pickup is None else pickup.stop()
+
+    async def blocked(*, _: None = TaskiqDepends(refuse)) -> None:
+        """Never runs."""
+
+    broker.register_task(blocked, task_name=STAND_IN)
+    if isinstance(broker, InMemoryBroker):  # its receiver was built before any task existed
+        broker.receiver._prepare_task(STAND_IN, blocked)
+    logging.getLogger("taskiq.receiver.receiver").addFilter(_is_not_about_a_refusal)
+
+
+def _is_not_about_a_refusal(record: logging.LogRecord) -> bool:
+    """Taskiq warns of each delivery that has no result. Blocks and skips have their own events."""
+    pickup = current_pickup.get() if record.funcName == "run_task" else None
+    return pickup is None or not isinstance(pickup.refusal, NoResultError | JobSkipped)

@@ -1,0 +1,1 @@
+"""The rules for jobs, written once, with no framework in sight."""

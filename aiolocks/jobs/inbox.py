@@ -1,0 +1,126 @@
+"""The calls that a worker has taken for its queue, and not yet found a slot for."""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from ..leases.runtime import Runtime
+from ..store.store import Answer
+
+POLL_EVERY = 1.0
+SHARE_AFTER = 0.1
+ROOM = 64
+TAKE_AT_ONCE = 8
+
+
+class Call(NamedTuple):
+    """`body` is the parked message, or the note that was left for a job in its own queue."""
+
+    shard: str
+    id: str
+    key: str
+    place: str
+    job_id: str
+    body: bytes
+
+
+class Inbox:
+    """Taking a call does not remove it from Redis, so nothing here is lost with the process."""
+
+    def __init__(self, runtime: Runtime, queue: str, on_call: Callable[[], object]) -> None:
+        self.queue = queue
+        self._runtime = runtime
+        self._store = runtime.store
+        self._on_call = on_call
+        self._calls: dict[str, tuple[Call, float]] = {}
+        self._saturated = False
+        self._behind = False
+        self._closed = False
+        self._polling: Answer | None = None
+        self._poll_timer: asyncio.TimerHandle | None = None
+        self._share_timer: asyncio.TimerHandle | None = None
+        runtime.inboxes.append((queue, self))
+        self._store.subscriber.add(self._store.layout.queue_channel(queue))
+        self.look_in(0)
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    @property
+    def has_room(self) -> bool:
+        return not self._saturated and len(self._calls) < ROOM
+
+    def pop(self) -> Call:
+        call, _ = self._calls.pop(next(iter(self._calls)))
+        if not self._calls:
+            self._saturated = False
+            if self._behind:
+                self.ring(None)
+        return call
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        self._runtime.inboxes.remove((self.queue, self))
+        for timer in (self._poll_timer, self._share_timer):
+            if timer is not None:
+                timer.cancel()
+        self._share()
+        self._calls.clear()
+
+    def look_in(self, seconds: float) -> None:
+        """Something comes due by then."""
+        loop = self._store.loop
+        when = loop.time() + max(seconds, 0.01)
+        if not self._closed and (self._poll_timer is None or when < self._poll_timer.when()):
+            if self._poll_timer is not None:
+                self._poll_timer.cancel()
+            self._poll_timer = loop.call_at(when, self._poll, context=Context())
+
+    def ring(self, shard: str | None) -> None:
+        """Take the calls that are due, in one shard or in all."""
+        if not self.has_room:
+            self._behind = True
+            return
+        if shard is None:
+            self._behind = False
+        for each in self._store.layout.shards if shard is None else (shard,):
+            self._polling = self._store.take(each, self.queue, TAKE_AT_ONCE)
+            self._polling.add_done_callback(self._taken)
+
+    def receive(self, *fields: Any) -> None:
+        call, loop = Call(*fields), self._store.loop
+        self._calls[call.id] = call, loop.time()
+        if self._share_timer is None:
+            self._share_timer = loop.call_later(SHARE_AFTER, self._check_progress)
+        self._on_call()
+
+    def _poll(self) -> None:
+        self._poll_timer = None
+        self.look_in(POLL_EVERY)
+        if self._polling is None or self._polling.done():
+            self._runtime.alarms.sweep_all()
+            self.ring(None)
+
+    def _taken(self, answer: Answer) -> None:
+        if type(due := answer.result()) is int:
+            self._behind = self._behind or due == 0
+            self.look_in(due / 1000)
+
+    def _check_progress(self) -> None:
+        self._share_timer = None
+        if self._calls and not self._saturated:
+            loop = self._store.loop
+            waited = loop.time() - next(iter(self._calls.values()))[1]
+            if waited < SHARE_AFTER:
+                self._share_timer = loop.call_later(SHARE_AFTER - waited, self._check_progress)
+            else:
+                # We keep them too: if every worker is full, the first free slot should get them.
+                self._saturated = True
+                self._share()
+
+    def _share(self) -> None:
+        for call, _ in self._calls.values():
+            self._store.share(call.shard, self.queue, call.id)

@@ -1,0 +1,110 @@
+"""Sync bodies. They cannot be stopped, so their lock has to last as long as they do."""
+
+import asyncio
+import json
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from functools import cache
+from math import inf
+from time import monotonic
+from typing import Any, TypeVar
+
+from ..errors import LockLost, LockUnavailable
+from ..leases import operator
+from ..leases.core import Core, after_fork
+from ..leases.hold import Hold
+from ..leases.waiter import Waiter
+from .admission import Admission, admitted
+from .rules import Rules
+
+T = TypeVar("T")
+
+# A keyword argument is the only thing that follows a call into a process pool.
+PASS = "_aiolocks_pass"
+
+
+@cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="aiolocks", daemon=True).start()
+    return loop
+
+
+after_fork(_background_loop.cache_clear)
+
+
+def block_on(work: Coroutine[Any, Any, T]) -> T:
+    """Run this on a loop of our own, which goes on renewing while the caller's thread is busy."""
+    future = Context().run(asyncio.run_coroutine_threadsafe, work, _background_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def write_pass(admission: Admission, name: str) -> str:
+    hold = admission.hold
+    left = hold.stop_at - monotonic() if hold else inf
+    return json.dumps([os.getpid(), name, hold.key if hold else "", hold and hold.token, left])
+
+
+def run_with_pass(rules: Rules, text: str, call: Callable[[], T]) -> T:
+    """Run a body that a worker has sent to its pool, and let the worker see when it ends."""
+    pid, name, key, token, left = json.loads(text)
+    if pid == os.getpid() and (admission := admitted.get()) is not None:
+        with admission.in_thread:
+            if not admission.open:
+                raise LockLost(f"the job had ended before its body got a thread: {key!r}", key)
+            admission.ran_here = True
+            return call()
+    admission = Admission(rules.overlap, rules.unique)
+    running = block_on(_mark_running(rules.core, name))
+    reset = admitted.set(admission)
+    try:
+        if key:
+            admission.hold = block_on(_follow(rules.core, key, token, left))
+        return call()
+    finally:
+        admitted.reset(reset)
+        block_on(_stop_following(admission.hold, running))
+
+
+async def outlast_body(core: Core, admission: Admission, name: str, end: Callable[[], Any]) -> None:
+    """Call `end` once a body that the worker has stopped waiting for is really over."""
+    while admission.in_thread.locked():  # noqa: ASYNC110 - a thread's lock cannot be awaited
+        await asyncio.sleep(0.01)
+    running = None
+    while running is None and not admission.ran_here:
+        try:
+            running = await _mark_running(core, name)
+        except LockUnavailable:
+            await asyncio.sleep(1)
+    end()
+    if running is not None:
+        await running.release()
+
+
+async def _mark_running(core: Core, name: str) -> Hold:
+    # A body in another process holds this second lock while it runs, and checks its lease under it.
+    key, runtime = f"sync-body:{name}", core.runtime()
+    waiter = Waiter(core, runtime, core.layout.shard(key), key, core.ttl, 1)
+    hold = await waiter.win(None)
+    hold.quiet = True
+    hold.keep(runtime, None)
+    return hold
+
+
+async def _follow(core: Core, key: str, token: str, left: float) -> Hold:
+    hold = await operator.restore(core, key, token)
+    hold.quiet = True  # the worker reports on it
+    hold.keep(core.runtime(), monotonic() - hold.since + left)
+    return hold
+
+
+async def _stop_following(hold: Hold | None, running: Hold) -> None:
+    if hold is not None:
+        hold.stop_keeping()
+        hold.ended = True
+    await running.release()

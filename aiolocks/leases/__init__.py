@@ -1,0 +1,1 @@
+"""Acquiring, renewing and losing leases. Nothing here knows about job queues."""

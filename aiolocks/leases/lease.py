@@ -1,0 +1,141 @@
+"""What users hold: a lease, and the block that takes one."""
+
+import asyncio
+from collections.abc import Awaitable
+from types import TracebackType
+from typing import Self
+
+from .. import options
+from ..errors import LockError
+from ..options import Duration
+from ..store.store import result
+from .core import Core
+from .hold import Hold
+from .scope import Scope, current_scope, enter, leave, refuse_reentry, running_task
+from .waiter import Waiter
+
+
+class Lease:
+    """One acquisition of a lock. As an `async with` block, it is renewed and then released."""
+
+    __slots__ = ("_hold", "_scope")
+
+    def __init__(self, hold: Hold) -> None:
+        self._hold = hold
+
+    @property
+    def key(self) -> str:
+        return self._hold.key
+
+    @property
+    def token(self) -> str:
+        """Names this acquisition, for `Locks.restore`."""
+        return self._hold.token
+
+    @property
+    def fence(self) -> int:
+        """Higher than that of every earlier holder of the key."""
+        return self._hold.fence
+
+    @property
+    def lost(self) -> bool:
+        """True once the lease is known to be gone, or has run out by this process's clock."""
+        return self._hold.lost
+
+    async def extend(self, ttl: Duration) -> None:
+        """Set the time left. Raises LockLost if the lease is gone."""
+        await self._renew(options.seconds("ttl", ttl), exactly=True)
+
+    async def release(self) -> bool:
+        """Give the lock back, and say whether it was still held."""
+        return await self._hold.release()
+
+    async def __aenter__(self) -> Self:
+        hold, task = self._hold, running_task()
+        outer = current_scope()
+        refuse_reentry(outer, hold.core, hold.key, task)
+        if hold.on_loss is not None:
+            raise RuntimeError(f"the lease on {hold.key!r} is already in an `async with` block")
+        try:
+            await self._renew(hold.ttl, exactly=False)
+        except asyncio.CancelledError:
+            hold.let_go()
+            raise
+        hold.keep(hold.core.runtime(), None)
+        self._scope = enter(hold, task, outer)
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await leave(self._scope, error)
+
+    def __repr__(self) -> str:
+        return f"<Lease key={self.key!r} fence={self.fence} lost={self.lost}>"
+
+    async def _renew(self, ttl: float, exactly: bool) -> None:
+        hold = self._hold
+        if hold.ended or hold.loss or not await result(hold.renew(ttl, exactly), hold.key):
+            raise hold.error()
+
+
+class Lock:
+    """What `Locks.lock` returns. Each `async with` on it is an acquisition of its own."""
+
+    __slots__ = ("_core", "_key", "_limit", "_max_hold", "_scopes", "_shard", "_ttl", "_wait")
+
+    def __init__(
+        self,
+        core: Core,
+        key: str,
+        wait: float | None,
+        limit: int,
+        ttl: float,
+        max_hold: float | None,
+    ) -> None:
+        self._core = core
+        self._shard = core.layout.shard(key)
+        self._key = key
+        self._wait = wait
+        self._limit = limit
+        self._ttl = ttl
+        self._max_hold = max_hold
+        self._scopes: list[Scope] = []
+
+    async def __aenter__(self) -> Lease:
+        core, task, outer = self._core, running_task(), current_scope()
+        if outer is not None:
+            refuse_reentry(outer, core, self._key, task, self._wait)
+        runtime = core.runtime()
+        waiter = Waiter(core, runtime, self._shard, self._key, self._ttl, self._limit)
+        hold = await waiter.win(self._wait)
+        hold.keep(runtime, self._max_hold)
+        hold.announce(hold.since - waiter.began)
+        self._scopes.append(enter(hold, task, outer))
+        return Lease(hold)
+
+    def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> Awaitable[None]:
+        scopes, index = self._scopes, 0
+        if len(scopes) > 1:
+            task = running_task()
+            index = max((i for i, each in enumerate(scopes) if each.owner is task), default=0)
+        return leave(scopes.pop(index), error)
+
+
+async def acquire(core: Core, key: str, ttl: float, wait: float | None, limit: int) -> Lease:
+    refuse_reentry(current_scope(), core, key, running_task(), wait)
+    waiter = Waiter(core, core.runtime(), core.layout.shard(key), key, ttl, limit)
+    waiter.stay = min(max(ttl, 1.0), core.ttl)  # a dead waiter must not be granted a long lease
+    waiter.exact = True
+    hold = await waiter.win(wait)
+    hold.announce(hold.since - waiter.began)
+    return Lease(hold)
+
+
+def current_lease() -> Lease:
+    """The innermost lease that the running job or block holds. Raises LockError outside one."""
+    if (scope := current_scope()) is None:
+        raise LockError("no lease is held here: use without_overlapping or `async with` a lock")
+    return Lease(scope.hold)

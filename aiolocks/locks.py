@@ -1,0 +1,208 @@
+"""The one object that users hold."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, Self, TypeVar, overload
+
+from redis.asyncio import Redis, RedisCluster
+
+from . import options
+from .events import Acquired, Deferred, Event, EventName, Lost, Overtaken, Released, Skipped
+from .jobs import decorators, holding
+from .jobs.backoff import Backoff
+from .jobs.keys import KeySpec
+from .jobs.rules import OnBusy, OnDuplicate, Until
+from .leases import operator
+from .leases.core import Core
+from .leases.lease import Lease, Lock, acquire
+from .options import Duration
+from .snapshot import Snapshot
+from .store.layout import Layout
+from .store.servers import Servers
+
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
+
+_DEFAULT_BACKOFF = Backoff()
+
+
+class Locks:
+    """Locks on one Redis, under one namespace. Build it once, at import time.
+
+    `redis` is a URL or a `redis.asyncio` client, of which only the settings are used. `ttl` is how
+    long a dead holder keeps a lock. Durations everywhere are seconds or timedeltas.
+    """
+
+    def __init__(
+        self,
+        redis: "str | Redis | RedisCluster",
+        *,
+        namespace: str = "aiolocks",
+        ttl: Duration = 30,
+    ) -> None:
+        self._core = Core(Servers(redis), Layout(namespace), options.seconds("ttl", ttl))
+
+    def __repr__(self) -> str:
+        return f"<Locks {self._core.layout.namespace!r} at {self._core.servers.address}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Deliver what is queued and close this event loop's connections. Later use reconnects."""
+        await self._core.aclose()
+
+    def lock(
+        self,
+        key: str,
+        *,
+        wait: Duration | None = None,
+        limit: int = 1,
+        ttl: Duration | None = None,
+        max_hold: Duration | None = None,
+    ) -> Lock:
+        """Hold `key` for an `async with` block, which is cancelled if the lock is lost.
+
+        It waits in line for at most `wait` (None: without end), and then raises LockBusy. `limit`
+        admits that many holders. After `max_hold` the block is cancelled and LockLost is raised.
+        """
+        return Lock(
+            self._core,
+            key,
+            wait if wait is None else options.seconds("wait", wait, zero_ok=True),
+            options.holder_limit(limit),
+            self._core.ttl if ttl is None else options.seconds("ttl", ttl),
+            max_hold if max_hold is None else options.seconds("max_hold", max_hold),
+        )
+
+    async def acquire(
+        self, key: str, *, ttl: Duration, wait: Duration | None = None, limit: int = 1
+    ) -> Lease:
+        """A lease for exactly `ttl` that nobody renews, to hand to a job or another process."""
+        return await acquire(
+            self._core,
+            key,
+            options.seconds("ttl", ttl),
+            options.optional_seconds("wait", wait, zero_ok=True),
+            options.holder_limit(limit),
+        )
+
+    async def restore(self, key: str, token: str) -> Lease:
+        """The lease with this token, in any process. Raises LockLost if it is gone."""
+        return Lease(await operator.restore(self._core, key, token))
+
+    async def inspect(self, key: str) -> Snapshot:
+        """Who holds a lock or a claim, and how many wait for it."""
+        return (await operator.inspect(self._core, key))[1]
+
+    def scan(self, pattern: str = "*") -> AsyncIterator[Snapshot]:
+        """Every lock and claim whose name matches a Redis glob pattern."""
+        if not isinstance(pattern, str):
+            raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
+        return operator.scan(self._core, pattern)
+
+    async def force_release(self, key: str, *, token: str | None = None) -> bool:
+        """Free one lock or claim, or only one holder of it. Returns whether anything was held."""
+        return bool((await operator.force_release(self._core, key, token)).holders)
+
+    def without_overlapping(
+        self,
+        key: KeySpec | None = None,
+        *,
+        shared: bool = False,
+        limit: int = 1,
+        on_busy: OnBusy = "defer",
+        backoff: Backoff | Duration | Sequence[Duration] = _DEFAULT_BACKOFF,
+        max_wait: Duration | None = None,
+        ttl: Duration | None = None,
+        max_hold: Duration | None = None,
+        ordered: bool = False,
+        order_timeout: Duration = 900,
+    ) -> Callable[[F], F]:
+        """Run at most `limit` calls of this job at a time for each key.
+
+        `key` is a constant, a template over the arguments, or a function of some of them. With
+        `shared`, other jobs and `lock(key)` compete for the same lock. A blocked job is called back
+        when its turn comes, or with `on_busy="skip"` dropped. `ordered` keeps dispatch order.
+        """
+        return decorators.without_overlapping(
+            self._core,
+            key,
+            shared=shared,
+            limit=limit,
+            on_busy=on_busy,
+            backoff=backoff,
+            max_wait=max_wait,
+            ttl=ttl,
+            max_hold=max_hold,
+            ordered=ordered,
+            order_timeout=order_timeout,
+        )
+
+    def unique(
+        self,
+        key: KeySpec | None = None,
+        *,
+        until: Until = "finished",
+        unique_for: Duration = 3600,
+        shared: bool = False,
+        on_duplicate: OnDuplicate = "skip",
+    ) -> Callable[[F], F]:
+        """Drop a dispatch of this job while another with the same key has not `until` yet.
+
+        With no `key`, all the arguments are the key. `unique_for` bounds how long a queued job
+        keeps duplicates out, and with `until="expired"` it is the whole cooldown.
+        """
+        return decorators.unique(self._core, key, until, unique_for, shared, on_duplicate)
+
+    def hold_dispatches(self) -> AbstractAsyncContextManager[None]:
+        """Send the jobs dispatched in this block when it ends cleanly, and none if it raises."""
+        return holding.hold_dispatches()
+
+    @overload
+    def on(
+        self, name: Literal["acquired"]
+    ) -> Callable[[Callable[[Acquired], R]], Callable[[Acquired], R]]: ...
+    @overload
+    def on(
+        self, name: Literal["released"]
+    ) -> Callable[[Callable[[Released], R]], Callable[[Released], R]]: ...
+    @overload
+    def on(
+        self, name: Literal["deferred"]
+    ) -> Callable[[Callable[[Deferred], R]], Callable[[Deferred], R]]: ...
+    @overload
+    def on(
+        self, name: Literal["skipped"]
+    ) -> Callable[[Callable[[Skipped], R]], Callable[[Skipped], R]]: ...
+    @overload
+    def on(self, name: Literal["lost"]) -> Callable[[Callable[[Lost], R]], Callable[[Lost], R]]: ...
+    @overload
+    def on(
+        self, name: Literal["overtaken"]
+    ) -> Callable[[Callable[[Overtaken], R]], Callable[[Overtaken], R]]: ...
+    @overload
+    def on(self, name: Literal["*"]) -> Callable[[Callable[[Event], R]], Callable[[Event], R]]: ...
+    def on(self, name: str) -> Callable[[Any], Any]:
+        """A decorator that adds a listener, sync or async, for one event or for all ("*")."""
+        self._core.listeners.names(name)
+
+        def add(listener: F) -> F:
+            self._core.listeners.add(name, listener)
+            return listener
+
+        return add
+
+    def off(self, name: EventName | Literal["*"], listener: Callable[[Any], object]) -> None:
+        """Remove a listener."""
+        self._core.listeners.remove(name, listener)
+
+
+def core_of(locks: Locks) -> Core:
+    """For the parts of this package that sit above `Locks`."""
+    if not isinstance(locks, Locks):
+        raise TypeError(f"locks must be an aiolocks.Locks, not {type(locks).__name__}")
+    return locks._core

@@ -1,0 +1,39 @@
+"""What `inspect` and `scan` return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """One holder of a lock or a claim. `age` and `time_left` are in seconds."""
+
+    token: str
+    fence: int
+    host: str
+    pid: int
+    job: str | None
+    job_id: str | None
+    age: float
+    time_left: float
+
+    def __str__(self) -> str:
+        process = f"pid {self.pid} on {self.host}"
+        return process if self.job_id is None else f"job {self.job_id!r} ({process})"
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A lock or a claim at one moment."""
+
+    key: str
+    holders: tuple[Holder, ...]
+    waiting: int
+
+
+def read_holder(row: list[Any]) -> Holder:
+    token, fence, process, job, job_id, age, time_left = row
+    pid, _, host = process.partition("@")
+    return Holder(
+        token, int(fence), host, int(pid), job or None, job_id or None, age / 1000, time_left / 1000
+    )

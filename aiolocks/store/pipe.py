@@ -1,0 +1,166 @@
+"""One connection that ships queued operations, in order, as batches of one script call each.
+
+Callers only append to a queue, so no Redis I/O runs in their tasks and cancelling them cannot cut
+an exchange in half: a clean-up is simply queued behind the operation that it undoes.
+"""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Sequence
+from contextvars import Context
+from time import monotonic
+from typing import Any, NamedTuple, Protocol
+
+from redis.asyncio.connection import AbstractConnection
+
+from . import script
+from .failures import Failure
+from .servers import hang_up
+from .watchdog import Watchdog
+
+BATCH_SIZE = 32
+BATCH_BODY_BYTES = 512 * 1024
+BATCHES_IN_FLIGHT = 8
+ANSWER_WITHIN = 3.0
+KEEP_TRYING_FOR = 45.0  # less than the life of a receipt
+
+encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+class Operation(NamedTuple):
+    """`answer` gets the result or a Failure. A `durable` one is still sent after a Failure."""
+
+    call: Sequence[Any]
+    answer: "asyncio.Future[Any]"
+    queued_at: float
+    durable: bool
+    body: bytes | None
+
+
+class Owner(Protocol):
+    """What a pipe needs from the store that it works for."""
+
+    loop: asyncio.AbstractEventLoop
+    reply_timeout: float
+
+    async def connect(self, shard: str) -> AbstractConnection: ...
+    def header(self) -> list[Any]: ...
+    def receive(self, notes: list[list[Any]], bodies: list[bytes]) -> None: ...
+    def failed(self, error: Exception) -> Failure: ...
+    def recovered(self) -> None: ...
+
+
+class Pipe:
+    def __init__(self, owner: Owner, *shards: str) -> None:
+        self.queued: deque[Operation] = deque()
+        self.task: asyncio.Task[None] | None = None
+        self._owner = owner
+        self._shards = shards
+        self._command = (b"EVALSHA", script.digest(), len(shards), *(s.encode() for s in shards))
+        self._in_flight: deque[list[Operation]] = deque()
+        self._connection: AbstractConnection | None = None
+        self._watchdog = Watchdog()
+        self._failures = 0
+        self._closed = False
+
+    def start(self) -> None:
+        """Make sure that what is queued gets sent. The task lives only while there is work."""
+        if self.task is None or self.task.done():
+            loop = self._owner.loop
+            self.task = loop.create_task(self._run(), name="aiolocks sender", context=Context())
+
+    async def close(self) -> None:
+        self._closed = True
+        if self.task is not None and self.task.cancel():
+            await asyncio.wait([self.task])
+        self._watchdog.stop()
+        await self._disconnect()
+        self._give_up(Failure("the connection was closed", permanent=True))
+
+    async def _run(self) -> None:
+        try:
+            while self.queued:
+                try:
+                    if self._connection is None:
+                        self._connection = await self._owner.connect(self._shards[0])
+                    await self._exchange(self._connection)
+                    if self._closed:
+                        await self._disconnect()
+                except Exception as error:
+                    await self._disconnect()
+                    await self._back_off(self._owner.failed(error))
+        except asyncio.CancelledError:
+            # A closing loop cancels every task at once, and the others still have locks to release.
+            await self._disconnect()
+            self.task = None
+            if self.queued and not self._closed:
+                self.start()
+            raise
+
+    async def _exchange(self, connection: AbstractConnection) -> None:
+        queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
+        async with watchdog.watch(self._owner.reply_timeout):
+            while queued or in_flight:
+                while queued and len(in_flight) < BATCHES_IN_FLIGHT:
+                    command = connection.pack_command(*self._next_batch())
+                    await connection.send_packed_command(command, check_health=False)
+                reply: Any = await connection.read_response()
+                watchdog.quiet_ticks = 0
+                self._answer(reply)
+                # Callers now queue their next step, and Redis works on it while we read on.
+                await asyncio.sleep(0)
+
+    def _next_batch(self) -> tuple[Any, ...]:
+        queued, batch, bodies, size = self.queued, [], [], 0
+        for _ in range(min(len(queued), BATCH_SIZE)):
+            operation = queued.popleft()
+            batch.append(operation)
+            if operation.body is not None:
+                bodies.append(operation.body)
+                size += len(operation.body)
+                if size >= BATCH_BODY_BYTES:
+                    break
+        self._in_flight.append(batch)
+        request = encode([*self._owner.header(), [operation.call for operation in batch]])
+        return (*self._command, request.encode(errors="replace"), *bodies)
+
+    def _answer(self, reply: list[bytes]) -> None:
+        results, notes = json.loads(reply[0].decode())
+        for operation, result in zip(self._in_flight.popleft(), results, strict=True):
+            if not operation.answer.done():
+                operation.answer.set_result(result)
+        if notes:
+            self._owner.receive(notes, reply)
+        if self._failures:
+            self._failures = 0
+            self._owner.recovered()
+
+    async def _disconnect(self) -> None:
+        # Every operation is safe to repeat, so whatever has no reply yet is sent again.
+        while self._in_flight:
+            self.queued.extendleft(reversed(self._in_flight.pop()))
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await hang_up(connection)
+
+    async def _back_off(self, failure: Failure) -> None:
+        self._failures += 1
+        # The first failure is often only an idle connection that the server has closed.
+        if self._failures > 1 or failure.permanent:
+            self._give_up(failure)
+            pause = 0.005 * 2 ** min(self._failures, 10)
+            await asyncio.sleep(min(pause, self._owner.reply_timeout / 6))
+
+    def _give_up(self, failure: Failure) -> None:
+        now, kept = monotonic(), []
+        for operation in self.queued:
+            age = now - operation.queued_at
+            if (failure.permanent or age > ANSWER_WITHIN) and not operation.answer.done():
+                operation.answer.set_result(failure)
+            if not failure.permanent and age <= (
+                KEEP_TRYING_FOR if operation.durable else ANSWER_WITHIN
+            ):
+                kept.append(operation)
+        self.queued.clear()
+        self.queued.extend(kept)

@@ -1,0 +1,255 @@
+"""The operations of the state machine, for one event loop. The Lua files say what each does.
+
+Each method queues its operation at once and returns a future of the result or of a `Failure`.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import ceil
+from time import monotonic
+from typing import Any, TypedDict
+
+from redis.asyncio.connection import AbstractConnection
+
+from . import script
+from .failures import Failure
+from .layout import Layout
+from .pipe import Operation, Pipe
+from .servers import Servers, ask, hang_up
+from .subscriber import Subscriber
+from .survey import warn_of_eviction
+
+log = logging.getLogger("aiolocks")
+
+Answer = asyncio.Future[Any]
+
+FLUSH_TIMEOUT = 2.0
+
+
+class JobRef(TypedDict, total=False):
+    """A job as Redis knows it. `id` names the dispatch and `job_id` is the framework's own."""
+
+    id: str
+    name: str
+    job_id: str
+    queue: str
+    patience: int
+    stays_queued: bool
+
+
+def ms(seconds: float) -> int:
+    return ceil(seconds * 1000)
+
+
+async def result(answer: Answer, key: str | None = None) -> Any:
+    """The result, or LockUnavailable."""
+    outcome = await answer
+    if type(outcome) is Failure:
+        raise outcome.error(key)
+    return outcome
+
+
+class Store:
+    def __init__(self, servers: Servers, layout: Layout) -> None:
+        self.servers = servers
+        self.layout = layout
+        self.loop = asyncio.get_running_loop()
+        self.reply_timeout = 2.0
+        self.on_note: Callable[[list[Any]], None] = lambda note: None
+        self.on_gap: Callable[[], None] = lambda: None  # notes may have been missed
+        self.served: Callable[[], Sequence[str]] = tuple
+        self._caller = os.urandom(8).hex()
+        self._process = f"{os.getpid()}@{socket.gethostname()}"
+        self._serials = count(1)
+        channels = [layout.process_channel(self._caller), layout.alarm_channel]
+        self.subscriber = Subscriber(
+            servers, channels, lambda note: self.on_note(note), lambda: self.on_gap()
+        )
+        self._pipes: dict[str, Pipe] = {}
+        if servers.cluster:
+            self._use_a_pipe_per_shard()
+        else:
+            # Naming two slots makes a cluster say so, even when a plain URL points to it.
+            self._pipes = dict.fromkeys(layout.shards, Pipe(self, *layout.shards[:2]))
+
+    def new_token(self) -> str:
+        """Unique, and its start tells Redis which process to wake."""
+        return f"{self._caller}{next(self._serials):x}"
+
+    def hurry_for(self, ttl: float) -> None:
+        """A short lease cannot wait long to find out that its renewal went nowhere."""
+        self.reply_timeout = min(self.reply_timeout, max(ttl / 8, 0.25))
+
+    def submit(
+        self, call: Sequence[Any], durable: bool = False, body: bytes | None = None
+    ) -> Answer:
+        answer = self.loop.create_future()
+        pipe = self._pipes[call[1]]
+        pipe.queued.append(Operation(call, answer, monotonic(), durable, body))
+        pipe.start()
+        return answer
+
+    async def flush(self) -> None:
+        if sending := [p.task for p in set(self._pipes.values()) if p.task and not p.task.done()]:
+            await asyncio.wait(sending, timeout=FLUSH_TIMEOUT)
+
+    async def close(self) -> None:
+        await self.subscriber.close()
+        pipes = set(self._pipes.values())
+        for pipe in pipes:
+            pipe.start()
+        try:
+            await self.flush()
+        finally:
+            for pipe in pipes:
+                await pipe.close()
+
+    # Locks
+
+    def enter(
+        self,
+        shard: str,
+        key: str,
+        token: str,
+        ttl: float,
+        limit: int,
+        stay: float,
+        ticket: str,
+        job: JobRef | None,
+    ) -> Answer:
+        return self.submit(
+            ("enter", shard, key, token, ms(ttl), limit, ms(stay), ticket, job or False)
+        )
+
+    def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer:
+        return self.submit(("renew", shard, key, token, ms(ttl), exactly))
+
+    def release(
+        self, shard: str, key: str, token: str, place: str = "", keep_place: bool = False
+    ) -> Answer:
+        call = ("release", shard, key, token, next(self._serials), place or False, keep_place)
+        return self.submit(call, True)
+
+    def sweep(self, shard: str) -> Answer:
+        return self.submit(("sweep", shard))
+
+    # Places and calls
+
+    def park(
+        self,
+        shard: str,
+        key: str,
+        token: str,
+        job: JobRef,
+        message_id: str,
+        delay: float,
+        body: bytes,
+    ) -> Answer:
+        place = (job["id"], job["queue"], message_id or False, ms(delay))
+        return self.submit(("park", shard, key, token, next(self._serials), *place), body=body)
+
+    def reserve(self, shard: str, key: str, job: JobRef, grace: float) -> Answer:
+        return self.submit(("reserve", shard, key, job, ms(grace)))
+
+    def expect(self, shard: str, key: str, place: str, grace: float) -> Answer:
+        return self.submit(("expect", shard, key, place, ms(grace) or False), True)
+
+    def dismiss(self, shard: str, key: str, place: str, gone: bool) -> Answer:
+        return self.submit(("dismiss", shard, key, place, gone))
+
+    def take(self, shard: str, queue: str, most: int) -> Answer:
+        return self.submit(("take", shard, queue, most))
+
+    def share(self, shard: str, queue: str, message_id: str) -> Answer:
+        return self.submit(("share", shard, queue, message_id))
+
+    # Messages
+
+    def begin(self, shard: str, message_id: str, token: str, ttl: float, parked: bool) -> Answer:
+        return self.submit(("begin", shard, message_id, token, ms(ttl), parked))
+
+    def go_on(self, shard: str, message_id: str, token: str, ttl: float) -> Answer:
+        return self.submit(("go_on", shard, message_id, token, ms(ttl)))
+
+    def finish(self, shard: str, message_id: str, token: str, ran: bool) -> Answer:
+        return self.submit(("finish", shard, message_id, token, ran), True)
+
+    def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer:
+        return self.submit(("shelve", shard, message_id, job["queue"], job["job_id"]), body=body)
+
+    def forget(self, shard: str, message_id: str) -> Answer:
+        return self.submit(("forget", shard, message_id), True)
+
+    # Claims
+
+    def claim(
+        self, shard: str, key: str, job: JobRef, keeper: str, ttl: float, replaces: str
+    ) -> Answer:
+        return self.submit(("claim", shard, key, job, keeper, ms(ttl), replaces))
+
+    def pass_claim(
+        self, shard: str, key: str, dispatch: str, expected: str, keeper: str, ttl: float
+    ) -> Answer:
+        call = ("pass_claim", shard, key, dispatch, expected or False, keeper, ms(ttl))
+        return self.submit(call, True)
+
+    # Operators
+
+    def inspect(self, shard: str, kind: str, key: str) -> Answer:
+        return self.submit(("inspect", shard, kind, key))
+
+    def list_line(self, shard: str, key: str, most: int) -> Answer:
+        return self.submit(("list_line", shard, key, most))
+
+    def restore(self, shard: str, key: str, token: str) -> Answer:
+        return self.submit(("restore", shard, key, token))
+
+    def force(self, shard: str, kind: str, key: str, tokens: list[str]) -> Answer:
+        return self.submit(("force", shard, kind, key, tokens, next(self._serials)))
+
+    # For the pipes
+
+    async def connect(self, shard: str) -> AbstractConnection:
+        timeout = max(self.reply_timeout, 1.0)
+        connection = await self.servers.connect(shard, timeout)
+        try:
+            async with asyncio.timeout(timeout):
+                await ask(connection, "SCRIPT", "LOAD", script.source())
+                await warn_of_eviction(self.servers, connection)
+        except BaseException:
+            await hang_up(connection)
+            raise
+        return connection
+
+    def header(self) -> list[Any]:
+        return [self.layout.prefix, self._caller, self._process, self.served()]
+
+    def receive(self, notes: list[list[Any]], bodies: list[bytes]) -> None:
+        for note in notes:
+            if note[0] == "call":
+                note[-1] = bodies[note[-1]]
+            self.on_note(note)
+
+    def failed(self, error: Exception) -> Failure:
+        if "hash to the same slot" in str(error):
+            self.servers.cluster = True
+            self._use_a_pipe_per_shard()
+        failure = Failure.of(error, self.servers)
+        log.debug("%s", failure.reason)
+        return failure
+
+    def recovered(self) -> None:
+        self.on_gap()
+
+    def _use_a_pipe_per_shard(self) -> None:
+        shared = self._pipes.get(self.layout.shards[0])
+        self._pipes = {shard: Pipe(self, shard) for shard in self.layout.shards}
+        while shared is not None and shared.queued:
+            operation = shared.queued.popleft()
+            pipe = self._pipes[operation.call[1]]
+            pipe.queued.append(operation)
+            pipe.start()
