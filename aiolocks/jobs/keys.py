@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
+from itertools import count
 from string import Formatter
 from typing import Any
 
@@ -23,7 +24,7 @@ class Key:
         self._job = job
         self._function = spec if callable(spec) else None
         self._pieces: list[tuple[str, str | None, str, str]] = []
-        self._escape: re.Pattern[str] | None = None
+        self._escapes: dict[int, str] = {}
         if callable(spec):
             self.names = _wanted_by(spec, parameters)
         else:
@@ -57,7 +58,7 @@ class Key:
         except ValueError as error:
             raise ValueError(f"the key {template!r} of {self._job} is malformed: {error}") from None
         names: list[str] = []
-        separators, after_field = "\\", False
+        separators, after_field = "", False
         for literal, field, form, conversion in parsed:
             if conversion not in (None, "s") or "{" in (form or ""):
                 raise ValueError(f"the key {template!r} cannot use !r, !a or nested fields")
@@ -71,7 +72,8 @@ class Key:
                 self._check_path(name, field)
                 names.append(name)
         if apart and len(names) > 1:
-            self._escape = re.compile(f"[{re.escape(separators)}]")
+            mark = next(chr(code) for code in count(ord("\\")) if chr(code) not in separators)
+            self._escapes = {ord(each): mark + each for each in separators + mark}
         return list(dict.fromkeys(names))
 
     def _check_path(self, name: str, field: str) -> None:
@@ -97,7 +99,7 @@ class Key:
             raise _unstable(self._job, field, error) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"the key of {self._job} cannot read {field!r}: {error!r}") from None
-        return self._escape.sub(r"\\\g<0>", rendered) if self._escape else rendered
+        return rendered.translate(self._escapes) if self._escapes else rendered
 
     def _call(self, function: Callable[..., object], values: dict[str, Any]) -> str:
         key = function(**values)

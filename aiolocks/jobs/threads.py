@@ -6,14 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from contextvars import Context
-from functools import cache
 from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
 from ..errors import LockLost, LockUnavailable
 from ..leases import operator
-from ..leases.core import Core, after_fork
+from ..leases.core import Core
 from ..leases.hold import Hold
 from ..leases.waiter import Waiter
 from .admission import Admission, admitted
@@ -25,14 +24,18 @@ T = TypeVar("T")
 PASS = "_aiolocks_pass"
 
 
-@cache
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by pid, since a fork has none of the threads
+
+
 def _background_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="aiolocks", daemon=True).start()
-    return loop
-
-
-after_fork(_background_loop.cache_clear)
+    pid = os.getpid()
+    if pid not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="aiolocks", daemon=True).start()
+        else:
+            loop.close()  # another thread was first
+    return _loops[pid]
 
 
 def block_on(work: Coroutine[Any, Any, T]) -> T:

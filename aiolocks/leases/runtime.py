@@ -70,9 +70,8 @@ class Runtime:
                 self.waiters[token].wake(int(fence))
             case ["call", queue, *call]:
                 # A call that nobody takes comes due again.
-                served = [inbox for name, inbox in self.inboxes if name == queue]
-                if inbox := max(served, key=lambda inbox: inbox.has_room, default=None):
-                    inbox.receive(*call)
+                if served := [inbox for name, inbox in self.inboxes if name == queue]:
+                    max(served, key=lambda inbox: inbox.has_room).receive(*call)
             case ["ring", queue, shard]:
                 for name, inbox in self.inboxes:
                     if name == queue:

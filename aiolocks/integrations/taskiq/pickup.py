@@ -99,9 +99,12 @@ class Pickup(Delivery):
             message.kwargs[PASS] = write_pass(self._run.admission, self._run.token)
 
     def stop(self) -> Exception:
-        """Called by the stand-in. A job that has ended gets its name back for the other hooks."""
+        """Called by the stand-in. A job that has ended is itself again for the other hooks."""
         if self._settled:
             self._message.task_name = self._job.name
+            del self._message.labels["ack_type"]
+            if self._ack_type is not None:
+                self._message.labels["ack_type"] = self._ack_type
         assert self.refusal is not None
         return self.refusal
 
@@ -156,8 +159,8 @@ class Pickup(Delivery):
         self._message.task_name = STAND_IN
         if not self._settled:
             labels.pop(PIPELINE_STEP, None)  # or taskiq-pipelines fails the whole pipeline
-        if not self._settled or self.skipped is not None or labels.get("ack_type") == "manual":
-            labels["ack_type"] = "when_saved"  # no body will acknowledge it
+        self._ack_type = labels.get("ack_type")
+        labels["ack_type"] = "when_saved"  # there is no body to acknowledge it by hand
 
     def _scheduled_retry(self) -> float | None:
         """SmartRetryMiddleware with a schedule source sends nothing. It only counts the retry."""

@@ -1,0 +1,132 @@
+import asyncio
+import logging
+from contextlib import AsyncExitStack, ExitStack
+
+import pytest
+
+from aiolocks import Locks
+from testbed.apps import FRAMEWORKS, app_class
+from testbed.processes import until
+from testbed.proxy import Proxy
+from testbed.servers import Server, leftovers
+
+# Each environment runs the tests of the frameworks that it has.
+collect_ignore = [name for name in ("arq", "taskiq") if name not in FRAMEWORKS]
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def server(request):
+    """An empty server. Parametrise it indirectly with settings to get one of the test's own."""
+    if hasattr(request, "param"):
+        with Server(*request.param) as own:
+            yield own
+    else:
+        shared = request.getfixturevalue("shared_server")
+        shared.client.flushall()
+        yield shared
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def spawn():
+    """Takes processes, and kills them when the test ends."""
+    with ExitStack() as stack:
+
+        def adopt(process):
+            stack.callback(process.kill)
+            return process
+
+        yield adopt
+
+
+@pytest.fixture
+async def make_locks(server, caplog):
+    """Fails the test if it leaves keys or tasks behind, or an error that nobody handled."""
+    before, namespaces = asyncio.all_tasks(), set()
+    async with AsyncExitStack() as stack:
+
+        def make(redis=server.url, **options):
+            namespaces.add(options.get("namespace", "aiolocks"))
+            locks = Locks(redis, **options)
+            stack.push_async_callback(locks.aclose)
+            return locks
+
+        yield make
+
+    def left():
+        tasks = asyncio.all_tasks() - before - {asyncio.current_task()}
+        return [*tasks, *(key for each in namespaces for key in leftovers(server, each))]
+
+    try:
+        await until(lambda: not left(), timeout=5)
+    except TimeoutError:
+        pytest.fail(f"left behind: {left()[:10]}")
+    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"]
+
+
+@pytest.fixture
+def locks(make_locks):
+    return make_locks()
+
+
+@pytest.fixture
+def other(make_locks):
+    """The same locks, as another process would have them."""
+    return make_locks()
+
+
+class Events(list):
+    def __init__(self, *sources):
+        for locks in sources:
+            locks.on("*")(self.append)
+
+    def named(self, name):
+        return [event for event in self if event.name == name]
+
+    async def wait(self, name, count=1):
+        await until(lambda: len(self.named(name)) >= count)
+        return self.named(name)[count - 1]
+
+
+@pytest.fixture
+def events(locks):
+    return Events(locks)
+
+
+@pytest.fixture
+def errors(caplog):
+    """The lines logged as errors so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.ERROR]
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return request.param
+
+
+@pytest.fixture
+async def make_app(framework, server, locks):
+    async with AsyncExitStack() as stack:
+
+        def make(locks=locks, url=server.url, framework=framework, **options):
+            app = app_class(framework)(url, locks, **options)
+            stack.push_async_callback(app.close)
+            return app
+
+        yield make
+
+
+@pytest.fixture
+def app(make_app):
+    return make_app()

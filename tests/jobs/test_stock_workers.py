@@ -1,0 +1,144 @@
+"""Whole processes: the stock `arq` and `taskiq worker` commands, at scale and being killed."""
+
+import random
+import signal
+
+import pytest
+
+from testbed.apps import environment, stock_workers
+from testbed.processes import python, until
+
+from ..conftest import Events
+from ..helpers import held, is_free, waiting
+from . import stock_app
+
+
+@pytest.fixture
+async def stock(framework, server, locks, spawn):
+    class Stock:
+        def configure(self, **options):
+            self.env = environment(framework, server.url, **options)
+            self.app = stock_app.build(self.env)
+
+        async def workers(self, count):
+            return [spawn(w) for w in await stock_workers(count, stock_app.__name__, self.env)]
+
+        def send(self, name, *args):
+            return self.app.send(self.app.jobs[name], *args)
+
+        def list(self, name):
+            return server.client.lrange(name, 0, -1)
+
+        async def done(self, count, timeout=100):
+            await until(lambda: server.client.llen("done") >= count, timeout, every=0.05)
+
+    yield (stock := Stock())
+    await stock.app.close()
+    await stock.app.locks.aclose()
+    await stock.app.redis.connection_pool.disconnect()
+
+
+def pickups(workers):
+    return sum(w.output.count(" → ") + w.output.count("Executing task") for w in workers)
+
+
+def unsettled(server, framework):
+    """How many jobs a worker has picked up and not put down."""
+    if framework == "arq":
+        return len(server.client.keys("arq:in-progress:*"))
+    return server.client.xpending("taskiq", "taskiq")["pending"]
+
+
+async def test_two_thousand_jobs_on_one_key(stock, server):
+    stock.configure()
+    for n in range(2000):
+        await stock.send("deposit", 0, n, 0.005)
+    workers = await stock.workers(2)
+    await stock.done(200)
+    await stock.app.result(await stock.send("deposit", 1, 2000, 0), timeout=60)
+    assert len(stock.list("done")) < 1900, "the other key had to wait for the hot one"
+    await stock.done(2001)
+    assert sorted(map(int, stock.list("done"))) == list(range(2001))
+    assert server.client.get("balance:0") == "2000"
+    assert 2001 <= pickups(workers) <= 2.5 * 2000
+    assert not [w for w in workers if "Traceback" in w.output or "try=" in w.output]
+
+
+async def test_two_thousand_ordered_jobs_with_retries(stock):
+    stock.configure()
+    chance, sent = random.Random(3), {key: [] for key in range(20)}
+    await stock.workers(3)
+    for n in range(2000):
+        sent[key := chance.randrange(20)].append(str(n))
+        await stock.send("in_order", key, n, chance.random() < 0.05)
+    await stock.done(2000)
+    assert {key: stock.list(f"order:{key}") for key in sent} == sent
+
+
+async def test_a_killed_workers_lock_and_claim_pass_on(stock, locks, server):
+    stock.configure(ttl=1.5, slots=1)
+    (victim,) = await stock.workers(1)
+    await stock.send("gated", 1)
+    await until(lambda: stock.list("started"))
+    await stock.workers(1)
+    server.client.sadd("open", 2)
+    await stock.send("gated", 2)
+    await waiting(locks, "k", 1)
+    victim.kill()
+    await stock.done(1, timeout=4)  # ttl + 1 s, and time to run
+    await until(lambda: is_free(locks, "unique:gated:1"), timeout=1)
+    first, second = (int(line.split()[1]) for line in stock.list("started"))
+    assert first < second
+
+
+async def test_a_lock_has_an_expiry_by_default(stock, locks, server):
+    stock.configure()
+    await stock.workers(1)
+    handle = await stock.send("gated", 1)
+    assert 20 < (await held(locks, "k"))[0].time_left <= 30
+    assert all(0 < server.client.ttl(key) <= 30 for key in server.client.keys("*:lock:k"))
+    server.client.sadd("open", 1)
+    await stock.app.result(handle)
+
+
+async def test_sigterm_and_then_sigkill_lose_nothing(stock, locks, server, framework):
+    # Each framework's own way of bringing back a killed job, made quick.
+    quick = {"arq": {"job_completion_wait": 30}, "taskiq": {"idle_timeout": 1000}}[framework]
+    stock.configure(ttl=1, **quick)
+    (victim,) = await stock.workers(1)
+    for n in range(3):
+        await stock.send("gated", n)
+        await (waiting(locks, "k", n) if n else held(locks, "k"))
+    await until(lambda: unsettled(server, framework) == 1)
+    victim.signal(signal.SIGTERM)
+    await victim.says("shutdown on", "Waiting for", "interrupted")
+    victim.kill()
+    for marker in server.client.keys("arq:in-progress:*"):
+        server.client.delete(marker)
+    await stock.workers(2)
+    for count in range(1, 4):
+        while len(stock.list("started")) <= count:
+            # The stream broker looks for abandoned messages only when a new one comes.
+            await stock.app.result(await stock.send("nudge"))
+        running = stock.list("started")[count:]
+        assert len(running) == 1
+        server.client.sadd("open", running[0].split()[0])
+        await stock.done(count)
+    assert sorted(stock.list("done")) == ["0", "1", "2"]
+
+
+async def test_a_producer_killed_in_mid_send_frees_its_claim(stock, locks, spawn):
+    stock.configure()
+    code = """if True:
+        import asyncio, os
+        from tests.jobs.stock_app import build
+        app = build()
+        app.intercept_sends(lambda send: os._exit(9))
+        asyncio.run(app.send(app.jobs["gated"], 1))"""
+    assert await spawn(python(code, env=stock.env)).exited() == 9
+    await held(locks, "unique:gated:1")
+    await until(lambda: is_free(locks, "unique:gated:1"), timeout=6)
+    events = Events(stock.app.locks)
+    await stock.send("gated", 1)
+    assert not events
+    assert await locks.force_release("unique:gated:1")

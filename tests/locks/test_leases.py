@@ -1,0 +1,213 @@
+"""Staying alive, and being stopped."""
+
+import asyncio
+import time
+
+import pytest
+
+from aiolocks import LockBusy, LockLost
+from testbed.processes import python, until
+
+from ..conftest import Events
+from ..helpers import cancel, held, is_free, keep, take, waiting
+
+HOLDER = """if True:
+    import asyncio, sys, aiolocks
+    locks = aiolocks.Locks(sys.argv[1], ttl=1)
+    async def hold():
+        async with locks.lock("k") as lease:
+            print("holding", lease.fence)
+            await asyncio.sleep(60)
+    async def main():
+        await asyncio.gather(*(hold() for _ in range(int(sys.argv[2]))))
+    asyncio.run(main())"""
+
+
+async def test_a_dead_holders_key_passes_on_with_no_new_traffic(locks, server, spawn):
+    holder = spawn(python(HOLDER, server.url, 1))
+    await holder.says("holding")
+    waiter = asyncio.create_task(take(locks, "k"))
+    await waiting(locks, "k", 1)
+    holder.kill()
+    async with asyncio.timeout(2):  # ttl + 1 s; the waiter's own heartbeat is 10 s away
+        await waiter
+
+
+async def test_dead_waiters_cost_one_ttl_in_all(locks, server, spawn):
+    async with locks.lock("k"):
+        crowd = spawn(python(HOLDER, server.url, 500))
+        await waiting(locks, "k", 500)
+        waiter = asyncio.create_task(take(locks, "k"))
+        await waiting(locks, "k", 501)
+        crowd.kill()
+    async with asyncio.timeout(2.5):
+        await waiter
+
+
+async def test_a_live_holder_and_its_waiter_last_many_leases(locks, other):
+    async with locks.lock("k", ttl=0.5) as lease:
+        first = asyncio.create_task(take(other, "k", ttl=0.5))
+        await waiting(locks, "k", 1)
+        second = asyncio.create_task(take(other, "k"))
+        await until(lambda: time.monotonic() - lease._hold.since > 2.5)
+        assert not (lease.lost or first.done())
+    assert lease.fence < (await first).fence < (await second).fence
+
+
+async def test_a_waiter_that_lapsed_gets_its_place_back(locks, make_locks, proxy):
+    async with locks.lock("k"):
+        first = asyncio.create_task(take(make_locks(proxy.url), "k", ttl=0.3))
+        await waiting(locks, "k", 1)
+        proxy.go_down()
+        await waiting(locks, "k", 0)
+        second = asyncio.create_task(take(locks, "k"))
+        await waiting(locks, "k", 1)
+        proxy.come_back()
+        await waiting(locks, "k", 2)
+    assert (await first).fence < (await second).fence
+
+
+async def test_a_grant_that_lapsed_before_it_was_heard_of_is_ignored(locks, other):
+    async with locks.lock("k") as lease:
+        task = asyncio.create_task(take(other, "k"))
+        await waiting(locks, "k", 1)
+        (waiter,) = other._core.runtime().waiters.values()
+        await until(lambda: waiter.ticket)
+        waiter.wake(lease.fence)
+        await until(lambda: waiter._offer == 0 or task.done())
+        assert not task.done()
+    await task
+
+
+async def test_a_briefly_blocked_loop_costs_nothing(locks):
+    async with locks.lock("k", ttl=2) as lease:
+        time.sleep(0.9)
+        await asyncio.sleep(1.3)  # past the end of the first lease
+        assert not lease.lost
+
+
+@pytest.mark.parametrize("awaits_afterwards", [True, False])
+async def test_a_loop_blocked_past_the_lease_is_no_success(locks, events, awaits_afterwards):
+    with pytest.raises(LockLost, match="ran out"):
+        async with locks.lock("k", ttl=0.2) as lease:
+            time.sleep(0.3)
+            assert lease.lost
+            if awaits_afterwards:
+                await asyncio.Event().wait()
+    assert [event.name for event in events] == ["acquired", "lost"]
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_a_holder_is_stopped_at_its_next_renewal(locks, events, server):
+    holder = asyncio.create_task(keep(locks, "k", ttl=1.5))
+    await held(locks, "k")
+    server.client.flushall()
+    with pytest.raises(LockLost, match="no longer has"):
+        await holder
+    assert events.named("lost")[0].reason == "taken"
+
+
+async def test_a_loss_noticed_at_exit_raises(locks, server):
+    with pytest.raises(LockLost):
+        await take(locks, "k", server.client.flushall)
+
+
+async def test_swallowing_the_cancellation_still_raises(locks, other):
+    with pytest.raises(LockLost):
+        async with locks.lock("k", ttl=1):
+            with pytest.raises(asyncio.CancelledError):
+                await asyncio.shield(other.force_release("k"))
+                await asyncio.Event().wait()
+
+
+async def test_max_hold_stops_the_block_and_releases_once_it_has_unwound(locks, other, events):
+    with pytest.raises(LockLost, match="max_hold"):
+        async with locks.lock("k", max_hold=0.1):
+            try:
+                await asyncio.Event().wait()
+            finally:
+                while_unwinding = await other.inspect("k")
+    assert while_unwinding.holders
+    assert await is_free(other, "k")
+    assert events.named("lost")[0].reason == "max_hold"
+
+
+async def test_a_block_that_never_unwinds_from_max_hold_lapses(locks, other):
+    with pytest.raises(LockLost):
+        async with locks.lock("k", max_hold=0.1, ttl=0.5):
+            with pytest.raises(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            await asyncio.create_task(take(other, "k", wait=5))
+
+
+async def test_two_tasks_share_a_lock_object_and_the_stale_one_frees_nothing(locks, server):
+    lock, second_holds, first_left = locks.lock("k"), asyncio.Event(), asyncio.Event()
+
+    async def second():
+        async with lock as lease:
+            second_holds.set()
+            await first_left.wait()
+            assert [holder.token for holder in await held(locks, "k")] == [lease.token]
+
+    with pytest.raises(LockLost):
+        async with lock:
+            server.client.flushall()
+            task = asyncio.create_task(second())
+            await second_holds.wait()
+    first_left.set()
+    await task
+
+
+async def test_a_stale_lease_changes_nothing(locks):
+    stale = await locks.acquire("k", ttl=0.05)
+    fresh = await locks.acquire("k", ttl=20)
+    with pytest.raises(LockLost):
+        await stale.extend(1)
+    assert await stale.release() is False
+    (holder,) = await held(locks, "k")
+    assert holder.token == fresh.token and holder.time_left > 10
+    await fresh.release()
+
+
+async def test_a_frozen_holder_is_told_and_frees_nothing(locks, other, server, spawn):
+    frozen = spawn(python(HOLDER, server.url, 1))
+    await frozen.says("holding")
+    frozen.freeze()
+    async with locks.lock("k") as lease:
+        frozen.thaw()
+        assert await frozen.exited() == 1
+        assert "LockLost" in frozen.output
+        assert int(frozen.output.split()[1]) < lease.fence
+        with pytest.raises(LockBusy):
+            await asyncio.create_task(take(other, "k", wait=0))
+
+
+async def test_an_acquired_lease_is_renewed_by_async_with(locks):
+    lease = await locks.acquire("k", ttl=0.6)
+    async with lease:
+        await asyncio.sleep(1.3)  # two leases
+        assert not lease.lost
+    assert await is_free(locks, "k")
+    with pytest.raises(LockLost):
+        async with lease:
+            pytest.fail("ran without the lock")
+
+
+async def test_a_wrong_wall_clock_changes_nothing(locks, other, monkeypatch):
+    before, real = await take(other, "k"), time.time
+    for skew in (-600, 600):
+        monkeypatch.setattr(time, "time", lambda skew=skew: real() + skew)
+        monkeypatch.setattr(time, "time_ns", lambda skew=skew: int((real() + skew) * 1e9))
+        async with locks.lock("k", ttl=20) as lease:
+            assert 10 < (await held(other, "k"))[0].time_left <= 20
+            assert 0 < lease.fence - before.fence < 60 * 10**6
+
+
+async def test_closing_under_a_holder_does_not_cost_it_the_lock(make_locks):
+    locks = make_locks(ttl=0.6)
+    events, holder = Events(locks), asyncio.create_task(keep(locks, "k"))
+    await held(locks, "k")
+    await locks.aclose()
+    await asyncio.sleep(1)  # longer than the lease
+    assert not events.named("lost")
+    await cancel(holder)
