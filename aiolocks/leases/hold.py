@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Literal
+from typing import Literal, Protocol
 
 from ..errors import LockLost
 from ..events import Acquired, Lost, Released
@@ -27,11 +27,17 @@ _WHY = {
 }
 
 
+class Heir(Protocol):
+    def inherit(self, token: str, expires: float) -> tuple[str, str, str] | None: ...
+
+
 class Hold:
     # The usual values live on the class, to keep acquiring cheap.
     loss: Reason | None = None
     ended = False
     quiet = False
+    contended = False
+    heir: Heir | None = None  # the next in line, if it is in this event loop
     on_loss: Callable[[], None] | None = None
     due = inf
     _runtime: Runtime | None = None
@@ -121,8 +127,14 @@ class Hold:
         self.stop_keeping()
         self.ended = True
         self._let_go_at = monotonic()
+        heir = None
+        if self.heir is not None and self.loss is None and not keep_place:
+            heir = self.heir.inherit(self.token, self.expires)
+        self.heir = None  # or a hot key's holds would all stay linked
+        if self.contended and heir is None:  # others are probably waiting too
+            runtime.store.rush(self.shard)
         place = self.job.get("id", "") if self.job else ""
-        return runtime.store.release(self.shard, self.key, self.token, place, keep_place)
+        return runtime.store.release(self.shard, self.key, self.token, place, keep_place, heir)
 
     def settle(self, was_held: bool | Failure | None) -> bool:
         """Say whether the lock was held to the end."""

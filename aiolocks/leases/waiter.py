@@ -13,6 +13,9 @@ from .core import Core
 from .hold import Hold
 from .runtime import Runtime, briefly
 
+# How long "you are next" is taken on trust. Somebody with an earlier ticket may come back.
+HEIR_FOR = 0.1
+
 
 class Place(NamedTuple):
     """Where a waiter stands. `brief`: the last holder was quick, so the next may be too."""
@@ -33,6 +36,8 @@ class Waiter:
     _as_of = 0
     _offer: int | None = 0  # a fence that was granted meanwhile, or None for "ask again"
     _bell: "asyncio.Future[None] | None" = None
+    _predecessor: str | None = None
+    _inherited: Hold | None = None
     _failure: LockUnavailable | None = None
 
     def __init__(
@@ -98,12 +103,15 @@ class Waiter:
             return self._hold(int(reply))
         if type(reply) is Failure:
             raise reply.error(self._key)
-        self.ticket, as_of, position, due, brief, holder = reply
+        self.ticket, as_of, position, due, brief, holder, is_heir = reply
         self._as_of = int(as_of)
         self._failure = None
         self.place = Place(position, brief, read_holder(holder) if holder else None)
         if join:
             self._runtime.alarms.set(self._shard, due)
+            self._predecessor = holder[0] if is_heir and not self.exact else None
+            if isinstance(ahead := self._runtime.keeper.kept.get(self._predecessor), Hold):
+                ahead.heir = self
         return None
 
     async def wait(self, until: float) -> Hold | None:
@@ -111,6 +119,11 @@ class Waiter:
         while True:
             if self._offer == 0:
                 await self._sleep(min(self._sent + self.stay / 3, until))
+            if (hold := self._inherited) is not None:
+                if hold.loss is None:
+                    return hold
+                self._inherited, self._offer = None, None
+                self._runtime.waiters[self.token] = self
             # A grant from before our last word with Redis has lapsed. A later one runs for as
             # long as that word kept us present.
             granted = self._offer is not None and self._offer > self._as_of
@@ -126,6 +139,22 @@ class Waiter:
                 await self._sleep(monotonic() + 0.1)
                 self._offer = None
 
+    def inherit(self, token: str, expires: float) -> tuple[str, str, str] | None:
+        """Take the lock from a holder in this event loop, without waiting for Redis to confirm.
+
+        Nobody else can hold it before that holder's lease `expires`, and Redis hears of the change
+        before anything else that we send. Returns what to tell Redis, or None if not ready.
+        """
+        asleep = self._bell is not None and not self._bell.done() and self._failure is None
+        fresh = monotonic() < min(expires - self.ttl / 2, self._sent + min(self.ttl / 2, HEIR_FOR))
+        if not (asleep and fresh and token == self._predecessor):
+            return None
+        self._inherited = hold = self._hold(self._as_of)
+        hold.expires = min(hold.expires, expires)
+        hold.keep(self._runtime, None)  # so that it hears if the lease had been taken away
+        self._ring()
+        return self.token, (self._job or {}).get("id", self.token), str(hold.fence)
+
     def wake(self, fence: int | None) -> None:
         if fence is not None or self._offer == 0:
             self._offer = fence
@@ -133,6 +162,8 @@ class Waiter:
 
     def forget(self) -> None:
         self._runtime.waiters.pop(self.token, None)
+        if self._inherited is not None:
+            self._inherited.stop_keeping()
 
     def leave(self, keep_place: bool = False) -> Answer:
         """Give up the place, and the lock too if it has just been granted."""
@@ -147,9 +178,12 @@ class Waiter:
 
     def _hold(self, fence: int) -> Hold:
         self._runtime.waiters.pop(self.token, None)
-        return Hold(
+        hold = Hold(
             self._core, self._shard, self._key, self.token, fence, self.ttl, self._sent, self._job
         )
+        if self.ticket:
+            hold.contended = True
+        return hold
 
     async def _sleep(self, until: float) -> None:
         loop = self._runtime.store.loop

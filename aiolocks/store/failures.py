@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from redis.exceptions import AuthenticationError, NoPermissionError
+from redis.exceptions import AuthenticationError, NoPermissionError, ResponseError
 
 from ..errors import LockUnavailable
 from .servers import Servers
@@ -29,7 +29,8 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, servers: Servers) -> "Failure":
         text = servers.explain(error)
-        state, permanent = "cannot be reached", False
+        state = "refused the request" if isinstance(error, ResponseError) else "cannot be reached"
+        permanent = False
         if isinstance(error, AuthenticationError):
             state, permanent = "refused the user name or password", True
         elif isinstance(error, NoPermissionError):

@@ -9,8 +9,9 @@ import json
 from collections import deque
 from collections.abc import Sequence
 from contextvars import Context
+from math import inf
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from redis.asyncio.connection import AbstractConnection
 
@@ -19,23 +20,26 @@ from .failures import Failure
 from .servers import hang_up
 from .watchdog import Watchdog
 
-BATCH_SIZE = 32
+BATCH_SIZE = 50
 BATCH_BODY_BYTES = 512 * 1024
 BATCHES_IN_FLIGHT = 8
+# A call costs far more than an operation. So while each pass of the event loop takes this long,
+# which means that it has other work, a few operations wait up to GATHER_FOR for company.
+BUSY_PASS = 0.00006
+GATHER_FOR = 0.002
+QUIET_PASSES = 4
+FEW = 16
 ANSWER_WITHIN = 3.0
 KEEP_TRYING_FOR = 45.0  # less than the life of a receipt
 
-encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
 
+Answer = asyncio.Future[Any]
 
-class Operation(NamedTuple):
-    """`answer` gets the result or a Failure. A `durable` one is still sent after a Failure."""
-
-    call: Sequence[Any]
-    answer: "asyncio.Future[Any]"
-    queued_at: float
-    durable: bool
-    body: bytes | None
+# The call, its answer (the result or a Failure), when it was queued, whether it is still sent
+# after a Failure, and its message body. A plain tuple, because there is one for every operation.
+Operation = tuple[Sequence[Any], Answer, float, bool, bytes | None]
 
 
 class Owner(Protocol):
@@ -53,21 +57,23 @@ class Owner(Protocol):
 
 class Pipe:
     def __init__(self, owner: Owner, *shards: str) -> None:
-        self.queued: deque[Operation] = deque()
+        self.queued: list[Operation] = []
         self.task: asyncio.Task[None] | None = None
         self._owner = owner
         self._shards = shards
-        self._command = (b"EVALSHA", script.digest(), len(shards), *(s.encode() for s in shards))
+        self._command = (b"EVALSHA", script.digest(), b"%d" % len(shards), *map(str.encode, shards))
         self._in_flight: deque[list[Operation]] = deque()
         self._connection: AbstractConnection | None = None
         self._watchdog = Watchdog()
         self._failures = 0
         self._closed = False
+        self._passed_at = 0.0
+        self.urgent = False  # somebody is waiting for what is queued
 
     def start(self) -> None:
         """Make sure that what is queued gets sent. The task lives only while there is work."""
         if self.task is None or self.task.done():
-            loop = self._owner.loop
+            loop, self._passed_at = self._owner.loop, monotonic()
             self.task = loop.create_task(self._run(), name="aiolocks sender", context=Context())
 
     async def close(self) -> None:
@@ -102,6 +108,9 @@ class Pipe:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
         async with watchdog.watch(self._owner.reply_timeout):
             while queued or in_flight:
+                if monotonic() - self._passed_at > BUSY_PASS:
+                    await self._gather()
+                self.urgent = False
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:
                     command = connection.pack_command(*self._next_batch())
                     await connection.send_packed_command(command, check_health=False)
@@ -109,27 +118,36 @@ class Pipe:
                 watchdog.quiet_ticks = 0
                 self._answer(reply)
                 # Callers now queue their next step, and Redis works on it while we read on.
+                self._passed_at = monotonic()
                 await asyncio.sleep(0)
 
+    async def _gather(self) -> None:
+        queued, quiet_passes = self.queued, 0
+        while 0 < len(queued) < FEW and not self.urgent and quiet_passes < QUIET_PASSES:
+            began = monotonic()
+            if began - queued[0][2] > GATHER_FOR:
+                return
+            await asyncio.sleep(0)
+            quiet_passes = 0 if monotonic() - began > BUSY_PASS else quiet_passes + 1
+
     def _next_batch(self) -> tuple[Any, ...]:
-        queued, batch, bodies, size = self.queued, [], [], 0
-        for _ in range(min(len(queued), BATCH_SIZE)):
-            operation = queued.popleft()
-            batch.append(operation)
-            if operation.body is not None:
-                bodies.append(operation.body)
-                size += len(operation.body)
-                if size >= BATCH_BODY_BYTES:
-                    break
+        queued = self.queued
+        batch, bodies = queued[:BATCH_SIZE], []
+        for index, (_, _, _, _, body) in enumerate(batch):
+            if body is not None:
+                bodies.append(body)
+                if sum(map(len, bodies)) >= BATCH_BODY_BYTES:
+                    del batch[index + 1 :]
+        del queued[: len(batch)]
         self._in_flight.append(batch)
-        request = encode([*self._owner.header(), [operation.call for operation in batch]])
+        request = _encode([*self._owner.header(), [each[0] for each in batch]])
         return (*self._command, request.encode(errors="replace"), *bodies)
 
     def _answer(self, reply: list[bytes]) -> None:
-        results, notes = json.loads(reply[0].decode())
+        (results, notes), _ = _decode(reply[0].decode())
         for operation, result in zip(self._in_flight.popleft(), results, strict=True):
-            if not operation.answer.done():
-                operation.answer.set_result(result)
+            if not operation[1].done():
+                operation[1].set_result(result)
         if notes:
             self._owner.receive(notes, reply)
         if self._failures:
@@ -139,7 +157,7 @@ class Pipe:
     async def _disconnect(self) -> None:
         # Every operation is safe to repeat, so whatever has no reply yet is sent again.
         while self._in_flight:
-            self.queued.extendleft(reversed(self._in_flight.pop()))
+            self.queued[:0] = self._in_flight.pop()
         connection, self._connection = self._connection, None
         if connection is not None:
             await hang_up(connection)
@@ -155,12 +173,10 @@ class Pipe:
     def _give_up(self, failure: Failure) -> None:
         now, kept = monotonic(), []
         for operation in self.queued:
-            age = now - operation.queued_at
-            if (failure.permanent or age > ANSWER_WITHIN) and not operation.answer.done():
-                operation.answer.set_result(failure)
-            if not failure.permanent and age <= (
-                KEEP_TRYING_FOR if operation.durable else ANSWER_WITHIN
-            ):
+            _, answer, queued_at, durable, _ = operation
+            age = inf if failure.permanent else now - queued_at
+            if age > ANSWER_WITHIN and not answer.done():
+                answer.set_result(failure)
+            if age <= (KEEP_TRYING_FOR if durable else ANSWER_WITHIN):
                 kept.append(operation)
-        self.queued.clear()
-        self.queued.extend(kept)
+        self.queued[:] = kept

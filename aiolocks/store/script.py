@@ -4,14 +4,15 @@ from functools import cache
 from hashlib import sha1
 from pathlib import Path
 
-# Each file uses only what the ones before it define.
-_PARTS = "call records calls line locks places messages claims operator main"
+_FOLDER = Path(__file__).with_name("lua")
 
 
 @cache
 def source() -> bytes:
-    folder = Path(__file__).with_name("lua")
-    return b"\n".join((folder / f"{part}.lua").read_bytes() for part in _PARTS.split())
+    files = {path.stem: path.read_text("utf-8") for path in sorted(_FOLDER.glob("*.lua"))}
+    first, last = [files.pop("call"), files.pop("records")], files.pop("main")
+    parts = [f"function parts.{name}()\n{code}end" for name, code in files.items()]
+    return "\n".join([*first, *parts, last]).encode()
 
 
 @cache

@@ -18,14 +18,13 @@ from redis.asyncio.connection import AbstractConnection
 from . import script
 from .failures import Failure
 from .layout import Layout
-from .pipe import Operation, Pipe
+from .pipe import Answer as Answer
+from .pipe import Pipe
 from .servers import Servers, ask, hang_up
 from .subscriber import Subscriber
 from .survey import warn_of_eviction
 
 log = logging.getLogger("aiolocks")
-
-Answer = asyncio.Future[Any]
 
 FLUSH_TIMEOUT = 2.0
 
@@ -87,11 +86,16 @@ class Store:
     def submit(
         self, call: Sequence[Any], durable: bool = False, body: bytes | None = None
     ) -> Answer:
-        answer = self.loop.create_future()
+        answer: Answer = asyncio.Future(loop=self.loop)
         pipe = self._pipes[call[1]]
-        pipe.queued.append(Operation(call, answer, monotonic(), durable, body))
-        pipe.start()
+        pipe.queued.append((call, answer, monotonic(), durable, body))
+        if pipe.task is None or pipe.task.done():
+            pipe.start()
         return answer
+
+    def rush(self, shard: str) -> None:
+        """Send what is queued for this shard without waiting for more."""
+        self._pipes[shard].urgent = True
 
     async def flush(self) -> None:
         if sending := [p.task for p in set(self._pipes.values()) if p.task and not p.task.done()]:
@@ -122,20 +126,28 @@ class Store:
         job: JobRef | None,
     ) -> Answer:
         return self.submit(
-            ("enter", shard, key, token, ms(ttl), limit, ms(stay), ticket, job or False)
+            ("locks.enter", shard, key, token, ms(ttl), limit, ms(stay), ticket, job or False)
         )
 
     def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer:
-        return self.submit(("renew", shard, key, token, ms(ttl), exactly))
+        return self.submit(("locks.renew", shard, key, token, ms(ttl), exactly))
 
     def release(
-        self, shard: str, key: str, token: str, place: str = "", keep_place: bool = False
+        self,
+        shard: str,
+        key: str,
+        token: str,
+        place: str = "",
+        keep_place: bool = False,
+        heir: tuple[str, str, str] | None = None,
     ) -> Answer:
-        call = ("release", shard, key, token, next(self._serials), place or False, keep_place)
-        return self.submit(call, True)
+        call = ("locks.release", shard, key, token, next(self._serials))
+        return self.submit(
+            (*call, place or False, keep_place, heir or False) if place or heir else call, True
+        )
 
     def sweep(self, shard: str) -> Answer:
-        return self.submit(("sweep", shard))
+        return self.submit(("line.sweep", shard))
 
     # Places and calls
 
@@ -150,66 +162,70 @@ class Store:
         body: bytes,
     ) -> Answer:
         place = (job["id"], job["queue"], message_id or False, ms(delay))
-        return self.submit(("park", shard, key, token, next(self._serials), *place), body=body)
+        return self.submit(
+            ("places.park", shard, key, token, next(self._serials), *place), body=body
+        )
 
     def reserve(self, shard: str, key: str, job: JobRef, grace: float) -> Answer:
-        return self.submit(("reserve", shard, key, job, ms(grace)))
+        return self.submit(("places.reserve", shard, key, job, ms(grace)))
 
     def expect(self, shard: str, key: str, place: str, grace: float) -> Answer:
-        return self.submit(("expect", shard, key, place, ms(grace) or False), True)
+        return self.submit(("places.expect", shard, key, place, ms(grace) or False), True)
 
     def dismiss(self, shard: str, key: str, place: str, gone: bool) -> Answer:
-        return self.submit(("dismiss", shard, key, place, gone))
+        return self.submit(("places.dismiss", shard, key, place, gone))
 
     def take(self, shard: str, queue: str, most: int) -> Answer:
-        return self.submit(("take", shard, queue, most))
+        return self.submit(("calls.take", shard, queue, most))
 
     def share(self, shard: str, queue: str, message_id: str) -> Answer:
-        return self.submit(("share", shard, queue, message_id))
+        return self.submit(("calls.share", shard, queue, message_id))
 
     # Messages
 
     def begin(self, shard: str, message_id: str, token: str, ttl: float, parked: bool) -> Answer:
-        return self.submit(("begin", shard, message_id, token, ms(ttl), parked))
+        return self.submit(("messages.begin", shard, message_id, token, ms(ttl), parked))
 
     def go_on(self, shard: str, message_id: str, token: str, ttl: float) -> Answer:
-        return self.submit(("go_on", shard, message_id, token, ms(ttl)))
+        return self.submit(("messages.go_on", shard, message_id, token, ms(ttl)))
 
     def finish(self, shard: str, message_id: str, token: str, ran: bool) -> Answer:
-        return self.submit(("finish", shard, message_id, token, ran), True)
+        return self.submit(("messages.finish", shard, message_id, token, ran), True)
 
     def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer:
-        return self.submit(("shelve", shard, message_id, job["queue"], job["job_id"]), body=body)
+        return self.submit(
+            ("messages.shelve", shard, message_id, job["queue"], job["job_id"]), body=body
+        )
 
     def forget(self, shard: str, message_id: str) -> Answer:
-        return self.submit(("forget", shard, message_id), True)
+        return self.submit(("messages.forget", shard, message_id), True)
 
     # Claims
 
     def claim(
         self, shard: str, key: str, job: JobRef, keeper: str, ttl: float, replaces: str
     ) -> Answer:
-        return self.submit(("claim", shard, key, job, keeper, ms(ttl), replaces))
+        return self.submit(("claims.claim", shard, key, job, keeper, ms(ttl), replaces))
 
     def pass_claim(
         self, shard: str, key: str, dispatch: str, expected: str, keeper: str, ttl: float
     ) -> Answer:
-        call = ("pass_claim", shard, key, dispatch, expected or False, keeper, ms(ttl))
+        call = ("claims.pass_claim", shard, key, dispatch, expected or False, keeper, ms(ttl))
         return self.submit(call, True)
 
     # Operators
 
     def inspect(self, shard: str, kind: str, key: str) -> Answer:
-        return self.submit(("inspect", shard, kind, key))
+        return self.submit(("operator.inspect", shard, kind, key))
 
     def list_line(self, shard: str, key: str, most: int) -> Answer:
-        return self.submit(("list_line", shard, key, most))
+        return self.submit(("operator.list_line", shard, key, most))
 
     def restore(self, shard: str, key: str, token: str) -> Answer:
-        return self.submit(("restore", shard, key, token))
+        return self.submit(("operator.restore", shard, key, token))
 
     def force(self, shard: str, kind: str, key: str, tokens: list[str]) -> Answer:
-        return self.submit(("force", shard, kind, key, tokens, next(self._serials)))
+        return self.submit(("operator.force", shard, kind, key, tokens, next(self._serials)))
 
     # For the pipes
 
@@ -248,8 +264,9 @@ class Store:
     def _use_a_pipe_per_shard(self) -> None:
         shared = self._pipes.get(self.layout.shards[0])
         self._pipes = {shard: Pipe(self, shard) for shard in self.layout.shards}
-        while shared is not None and shared.queued:
-            operation = shared.queued.popleft()
-            pipe = self._pipes[operation.call[1]]
-            pipe.queued.append(operation)
-            pipe.start()
+        if shared is not None:
+            for operation in shared.queued:
+                pipe = self._pipes[operation[0][1]]
+                pipe.queued.append(operation)
+                pipe.start()
+            shared.queued.clear()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -15,8 +16,9 @@ from .worker import Slots
 
 log = logging.getLogger("aiolocks")
 
-# A job stays marked as running for a moment after it is parked, and for minutes after a kill.
-RUNNING_PAUSES = (0.001, 0.002, 0.005, 0.01, 0.03, 0.1, 0.3, 0.5)
+# A poll may take the slot first. And a job stays marked as running for a moment after it is parked,
+# but for minutes after its worker is killed.
+PAUSES = (0.001, 0.001, 0.002, 0.004, 0.008, 0.02, 0.05, 0.1, 0.3, 0.5)
 SLOT_CHECK = 0.005
 QUEUE_TURN_EVERY = 0.05
 
@@ -57,7 +59,7 @@ class Waker:
                 and (overdue or (self._pull_wanted and not inbox))
             ):
                 self._pulling, self._pull_wanted = True, False
-                self._spawn(self._pull())
+                self._spawn(self._pull(spare=0 if overdue else 1))
             elif inbox:
                 self._spawn(self._answer(inbox.pop()))
             else:
@@ -70,7 +72,7 @@ class Waker:
         self._inbox.close()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        await self._slots.finish_stragglers()
+        await self._slots.stop_stragglers()
 
     def _check_again(self) -> None:
         self._timer = None
@@ -89,28 +91,33 @@ class Waker:
             log.log(level, "could not start a job early; it stays queued", exc_info=error)
         self.advance()
 
-    async def _pull(self) -> None:
+    async def _pull(self, spare: int) -> None:
+        """Start jobs from the queue, leaving `spare` slots free."""
         try:
             try:
                 ids = await self._queues.next_due(self._queue, max(self._slots.free // 2, 1))
             finally:
                 self._waking -= 1
             for job_id in ids:
-                await self._slots.start(job_id)
+                if self._slots.free > self._waking + spare:
+                    await self._slots.start(job_id)
         finally:
             self._pulling, self._queue_had_a_turn = False, monotonic()
 
     async def _answer(self, call: Call) -> None:
+        wake = partial(self._queues.wake, self._queue, call.job_id, call.body)
         try:
-            state = await self._queues.wake(self._queue, call.job_id, call.body)
+            state = await wake()
         finally:
             self._waking -= 1
-        for pause in RUNNING_PAUSES:
-            if state != "running" or self._closed:
+        for pause in PAUSES:
+            if state == "due" and (
+                await self._slots.start(call.job_id.encode()) or not self._slots.usable
+            ):
+                return
+            if state in ("gone", "later") or self._closed:
                 break
             await asyncio.sleep(pause)
-            state = await self._queues.wake(self._queue, call.job_id, call.body)
-        if state == "due":
-            await self._slots.start(call.job_id.encode())
-        elif state != "later" and not self._closed:
+            state = await wake()
+        if state in ("gone", "running") and not self._closed:
             self._store.dismiss(call.shard, call.key, call.place, gone=state == "gone")

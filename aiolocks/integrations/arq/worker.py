@@ -39,26 +39,31 @@ class Slots:
         worker = self._worker
         if worker is None or not worker.allow_pick_jobs or worker.max_burst_jobs >= 0:
             return False
-        main = worker.main_task
-        return main is None or not (main.done() or main.cancelling())
+        return worker.main_task is None or not worker.main_task.done()
 
     @property
     def free(self) -> int:
         return self._worker.max_jobs - self._worker.job_counter if self._worker else 0
 
-    async def start(self, job_id: bytes) -> None:
-        """Never cancel this: ARQ would leak the slot."""
+    async def start(self, job_id: bytes) -> bool:
+        """Whether this worker started it. Never cancel this: ARQ would leak the slot."""
         worker = self._worker
         if worker is None or not self.usable:
-            return
+            return False
+        before = worker.tasks.get(job_id.decode())
         try:
             await worker.start_jobs([job_id])
         except Exception:
             worker.job_counter -= 1
             worker.sem.release()
             raise
+        return worker.tasks.get(job_id.decode()) not in (before, None)
 
-    async def finish_stragglers(self) -> None:
-        """ARQ does not wait for a job that was still being started when it stopped."""
-        if self._worker and (late := [t for t in self._worker.tasks.values() if not t.done()]):
-            await asyncio.wait(late)
+    async def stop_stragglers(self) -> None:
+        """ARQ misses a job that was still being started when it cancelled the others."""
+        worker = self._worker
+        while worker and (late := [task for task in worker.tasks.values() if not task.done()]):
+            for body in worker.job_tasks.keys() & worker.tasks.keys():
+                if not worker.tasks[body].cancelling():
+                    worker.tasks[body].cancel()
+            await asyncio.wait(late, timeout=0.01)

@@ -64,7 +64,8 @@ class Feed:
             await self._hand_back()
 
     def _choose(self) -> Message | None:
-        overdue = monotonic() - self._broker_had_a_turn > BROKER_TURN_EVERY
+        # A lone hot key that gave up its slot could wait as long as a slow job lasts for another.
+        overdue = len(self._inbox) > 1 and monotonic() - self._broker_had_a_turn > BROKER_TURN_EVERY
         if self._inbox and not (overdue and self._ahead is not None):
             if overdue:
                 self._wanted.set()

@@ -1,9 +1,11 @@
 -- Claims of unique jobs: a record with one holder, the dispatch, and no line. The holder's
 -- `keeper` says who answers for it now: 'sending', 'queued', or the token of a running delivery.
 
+local claims = {}
+
 -- Claims the key if it is free, or held by this dispatch or by the one that it `replaces`.
 -- Returns true, or { holder, keeper, queue }.
-function ops.claim(shard, key, job, keeper, ttl, replaces)
+function claims.claim(shard, key, job, keeper, ttl, replaces)
   local claim = open_record(shard, CLAIM, key)
   local holder = claim.holders[1]
   if holder and holder.token ~= job.id and holder.token ~= replaces then
@@ -20,7 +22,7 @@ end
 
 -- Passes the claim to `keeper` for `ttl` ms, or with 0 frees it. Nothing happens if it has gone on
 -- from the `expected` keeper (false: any), as when a retry starts before the try that sent it ends.
-function ops.pass_claim(shard, key, id, expected, keeper, ttl)
+function claims.pass_claim(shard, key, id, expected, keeper, ttl)
   local claim = open_record(shard, CLAIM, key)
   local holder = find_holder(claim, id)
   if holder and (not expected or holder.keeper == expected) then
@@ -29,3 +31,5 @@ function ops.pass_claim(shard, key, id, expected, keeper, ttl)
   end
   return true
 end
+
+return claims

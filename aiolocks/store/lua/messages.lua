@@ -1,5 +1,7 @@
 -- One delivery of a message at a time, however often a broker delivers it.
 
+local messages = {}
+
 local COPIED, FINISHED = '+copied', 'finished'
 local FINISHED_MS = 3600 * 1000
 
@@ -8,7 +10,7 @@ local function runs(marker, token)
 end
 
 -- Returns 'first', 'copy' if another delivery is running, or 'finished' if one has run it.
-function ops.begin(shard, id, token, ttl, was_parked)
+function messages.begin(shard, id, token, ttl, was_parked)
   local key = shard .. 'running:' .. id
   local marker = redis.call('GET', key)
   if marker == FINISHED then
@@ -26,32 +28,32 @@ function ops.begin(shard, id, token, ttl, was_parked)
   return 'first'
 end
 
-function ops.go_on(shard, id, token, ttl)
+function messages.go_on(shard, id, token, ttl)
   local key = shard .. 'running:' .. id
   return runs(redis.call('GET', key), token) and redis.call('PEXPIRE', key, ttl) == 1
 end
 
 -- Deletes a parked message that was acknowledged, and any place that is still kept for it.
-function ops.forget(shard, id)
+function messages.forget(shard, id)
   local queue, key, waiter_id =
     unpack(redis.call('HMGET', shard .. 'message:' .. id, 'queue', 'key', 'waiter'))
   if queue then
-    delete_message(shard, id, queue)
-    local waiter = key ~= '' and read_waiter(open_lock(shard, key), waiter_id)
+    need('calls').delete_message(shard, id, queue)
+    local waiter = key ~= '' and need('waiters').read(open_lock(shard, key), waiter_id)
     if waiter and waiter.message == id then
-      ops.dismiss(shard, key, waiter_id, true)
+      need('places').dismiss(shard, key, waiter_id, true)
     end
   end
   return true
 end
 
 -- Ends a delivery. If it `ran` the message, the copies that were seen meanwhile are dropped.
-function ops.finish(shard, id, token, ran)
+function messages.finish(shard, id, token, ran)
   local key = shard .. 'running:' .. id
   local marker = redis.call('GET', key)
   if ran and marker == token .. COPIED then
     redis.call('SET', key, FINISHED, 'PX', FINISHED_MS)
-    ops.forget(shard, id)
+    messages.forget(shard, id)
   elseif runs(marker, token) then
     redis.call('DEL', key)
   end
@@ -59,12 +61,14 @@ function ops.finish(shard, id, token, ran)
 end
 
 -- Parks a copy, to run only if the delivery that is running now never finishes.
-function ops.shelve(shard, id, queue, job_id)
-  local body = next_body()
+function messages.shelve(shard, id, queue, job_id)
+  local body = need('mail').next_body()
   local stored = redis.call('EXISTS', shard .. 'message:' .. id) == 1
   if not stored and redis.call('GET', shard .. 'running:' .. id) ~= FINISHED then
-    store_message(shard, id, queue, '', '', job_id, body)
+    need('calls').store_message(shard, id, queue, '', '', job_id, body)
     redis.call('ZADD', shard .. 'calls:' .. queue, NOW + RETAKE_MS, id)
   end
   return true
 end
+
+return messages

@@ -1,10 +1,8 @@
 -- Lock and claim records: read once a call, and written once at its end.
 --
 -- <shard>lock:<key>, <shard>claim:<key>   MessagePack { holders, line }
--- <shard>due                              sorted set: contended key -> when it next needs a look
 
 local LOCK, CLAIM = 'lock:', 'claim:'
-local HERE, ORDERED = 'here', 'ordered' -- lanes; each job queue has one more
 
 local opened, opened_in_order = {}, {}
 
@@ -15,23 +13,21 @@ local function open_record(shard, kind, key)
   if record then
     return record
   end
-  record = { name = name, shard = shard, key = key, holders = {} }
+  local stored, holders, line = redis.call('GET', name), nil, nil
+  if stored then
+    holders, line = cmsgpack.unpack(stored)
+  else
+    holders = {}
+  end
+  record = { name = name, shard = shard, key = key, holders = holders, line = line }
   opened[name] = record
   opened_in_order[#opened_in_order + 1] = record
 
-  local stored = redis.call('GET', name)
-  if not stored then
-    return record
-  end
-  local holders, line = cmsgpack.unpack(stored)
   local lapsed
-  record.line = line
-  for _, holder in ipairs(holders) do
-    if holder.deadline > NOW then
-      record.holders[#record.holders + 1] = holder
-    else
+  for index = #holders, 1, -1 do
+    if holders[index].deadline <= NOW then
       lapsed = lapsed or {}
-      lapsed[#lapsed + 1] = holder
+      lapsed[#lapsed + 1] = table.remove(holders, index)
     end
   end
   return record, lapsed
@@ -54,54 +50,54 @@ local function drop_holder(record, token)
   return holder
 end
 
+local function age(holder)
+  return math.max(NOW - (holder.since or math.floor(holder.fence / 1000)), 0)
+end
+
 local function describe(holder)
-  local age = NOW - math.floor(holder.fence / 1000)
   return {
     holder.token, digits(holder.fence), holder.process, holder.job or false, holder.job_id or false,
-    math.max(age, 0), holder.deadline - NOW,
+    age(holder), holder.deadline - NOW,
   }
 end
 
-local function waiters_key(lock)
-  return lock.shard .. 'waiters:' .. lock.key
-end
-
--- When the line can next move without anybody's help, or the earlier time already on file.
-local function next_due(lock)
-  local due = lock.unfinished and NOW or math.huge
+-- The strictest limit among the newcomer, the holders and those whose turn it is decides.
+local function has_room(lock, limit)
+  local taken = #lock.holders
   for _, holder in ipairs(lock.holders) do
-    due = math.min(due, holder.deadline)
+    limit = math.min(limit, holder.limit)
   end
-  for _, turn in ipairs(lock.line.turns) do
-    due = math.min(due, turn.deadline)
+  if lock.line then
+    taken = taken + #lock.line.turns
+    for _, turn in ipairs(lock.line.turns) do
+      limit = math.min(limit, turn.limit)
+    end
   end
-  return math.min(due, lock.line.due or math.huge)
+  return taken < limit
 end
 
-local function save_line(lock)
-  local line, index = lock.line, lock.shard .. 'due'
-  if redis.call('EXISTS', waiters_key(lock)) == 0 then
-    lock.line = nil
-    if line.due then
-      redis.call('ZREM', index, lock.key)
-    end
-    return
+local function hold(lock, token, deadline, ttl, limit, process, job, job_id)
+  local holder = {
+    token = token, fence = next_number(), deadline = deadline, ttl = ttl, limit = limit,
+    process = process, job = job, job_id = job_id,
+  }
+  lock.holders[#lock.holders + 1] = holder
+  lock.changed = true
+  return holder
+end
+
+local function open_lock(shard, key)
+  local lock, lapsed = open_record(shard, LOCK, key)
+  if lapsed and lock.line then
+    need('line').keep_places(lock, lapsed)
   end
-  local due = next_due(lock)
-  if due < (line.due or math.huge) then
-    line.due = due
-    redis.call('ZADD', index, due, lock.key)
-    -- Workers look every second. Other waiters sleep until the time that they were last told.
-    if not lock.due_is_known and (line.lanes[HERE] or line.lanes[ORDERED]) then
-      broadcast('alarms', { 'alarm', lock.shard, due - NOW })
-    end
-  end
+  return lock
 end
 
 local function save_record(record)
   record.changed = false
   if record.line then
-    save_line(record)
+    need('line').save(record)
   end
   if record.line then
     -- No expiry: the line may hold the places of jobs. The index of due keys finds it again.
