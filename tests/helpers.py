@@ -42,6 +42,15 @@ async def take(locks, key, then=None, **options):
         return lease
 
 
+async def subscribed(locks):
+    """Waits out the start-up, in which every waiter is told to ask again."""
+    store, gaps = locks._core.runtime().store, []
+    catch_up = store.on_gap
+    store.on_gap = lambda: gaps.append(catch_up())
+    await take(locks, "warm-up")
+    await until(lambda: gaps)
+
+
 async def keep(locks, key, **options):
     """Holds the lock until something stops it."""
     async with locks.lock(key, **options):

@@ -7,6 +7,7 @@ from functools import wraps
 
 from arq import ArqRedis, Retry, func
 from arq.connections import RedisSettings
+from arq.jobs import Job
 from arq.worker import Worker
 
 from aiolocks.integrations.arq import Dispatcher, LockMiddleware
@@ -54,6 +55,13 @@ class App:
 
     async def send_later(self, delay, job, *args):
         return await self.send(job, *args, _defer_by=delay)
+
+    async def send_as(self, job_id, job, *args):
+        return await self.send(job, *args, _job_id=job_id)
+
+    async def failure_of(self, job_id):
+        info = await Job(job_id, self.pool, self.queue).result_info()
+        return info.result if info and not info.success else None
 
     async def send_around(self, job, *args):
         return await self.pool.enqueue_job(job.__name__, *args)

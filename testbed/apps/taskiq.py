@@ -82,10 +82,20 @@ class App:
         """Redis brokers ignore the label, and deliver at once."""
         return await job.kicker().with_labels(delay=delay).kiq(*args)
 
+    async def send_as(self, job_id, job, *args):
+        return await job.kicker().with_task_id(job_id).kiq(*args)
+
+    def handle(self, job_id):
+        return AsyncTaskiqTask(job_id, self.broker.result_backend)
+
+    async def failure_of(self, job_id):
+        handle = self.handle(job_id)
+        return (await handle.get_result()).error if await handle.is_ready() else None
+
     async def send_around(self, job, *args):
         message = job.kicker()._prepare_message(*args)
         await self._kick(self.broker.formatter.dumps(message))
-        return AsyncTaskiqTask(message.task_id, self.broker.result_backend)
+        return self.handle(message.task_id)
 
     def call(self, job, *args, **kwargs):
         return job(*args, **kwargs)

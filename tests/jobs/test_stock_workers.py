@@ -33,6 +33,7 @@ async def stock(framework, server, locks, spawn):
             await until(lambda: server.client.llen("done") >= count, timeout, every=0.05)
 
     yield (stock := Stock())
+    await until(lambda: not server.client.keys("aiolocks:*:running:*"))
     await stock.app.close()
     await stock.app.locks.aclose()
     await stock.app.redis.connection_pool.disconnect()

@@ -245,7 +245,7 @@ async def test_a_repeated_force_release_spares_the_next_holder(locks, make_locks
     await locks.acquire("k", ttl=30)
     following = asyncio.create_task(keep(locks, "k"))
     await waiting(locks, "k", 1)
-    proxy.drop_reply_to('"force"')
+    proxy.drop_reply_to('.force"')
     assert await make_locks(proxy.url).force_release("k") is True
     assert proxy.replies_dropped == 1
     assert len((await locks.inspect("k")).holders) == 1

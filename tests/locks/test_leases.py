@@ -9,7 +9,7 @@ from aiolocks import LockBusy, LockLost
 from testbed.processes import python, until
 
 from ..conftest import Events
-from ..helpers import cancel, held, is_free, keep, take, waiting
+from ..helpers import cancel, held, is_free, keep, subscribed, take, waiting
 
 HOLDER = """if True:
     import asyncio, sys, aiolocks
@@ -211,3 +211,35 @@ async def test_closing_under_a_holder_does_not_cost_it_the_lock(make_locks):
     await asyncio.sleep(1)  # longer than the lease
     assert not events.named("lost")
     await cancel(holder)
+
+
+async def test_the_next_in_line_in_this_loop_starts_before_redis_confirms(
+    make_locks, proxy, monkeypatch
+):
+    monkeypatch.setattr("aiolocks.leases.waiter.HEIR_FOR", 10)
+    locks, started = make_locks(proxy.url), asyncio.Event()
+    await subscribed(locks)
+    async with locks.lock("k") as first:
+        heir = asyncio.create_task(take(locks, "k", started.set))
+        await until(lambda: first._hold.heir)
+        proxy.silent = True
+        leaving = asyncio.create_task(first.release())
+        await asyncio.wait_for(started.wait(), 1)
+        proxy.come_back()
+    assert await leaving and (await heir).fence > first.fence
+
+
+async def test_an_heir_is_stopped_if_the_lease_that_it_took_over_was_gone(
+    locks, other, server, monkeypatch
+):
+    monkeypatch.setattr("aiolocks.leases.waiter.HEIR_FOR", 10)
+    await subscribed(locks)
+    with pytest.raises(LockLost):
+        async with locks.lock("k") as first:
+            heir = asyncio.create_task(keep(locks, "k"))
+            await until(lambda: first._hold.heir)
+            server.client.flushall()
+            rival = await other.acquire("k", ttl=20, wait=0)
+    with pytest.raises(LockLost):
+        await asyncio.wait_for(heir, 5)
+    assert await rival.release()

@@ -1,0 +1,1 @@
+"""Producers and workers under random faults, and a checker for what they recorded."""
