@@ -43,6 +43,18 @@ class Core:
             if not runtime.in_use and (closer := self._closers.pop(runtime, None)):
                 await closer.aclose()
 
+    def point_at(self, servers: Servers, layout: Layout, store_class: type[Store]) -> None:
+        """Use these from now on, in every event loop."""
+        self.servers, self.layout, self.store_class = servers, layout, store_class
+        while self.runtimes:
+            loop, runtime = self.runtimes.popitem()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._retire, runtime)
+
+    def _retire(self, runtime: Runtime) -> None:
+        if not runtime.in_use and (closer := self._closers.pop(runtime, None)):
+            runtime.spawn(closer.aclose())
+
     def _start(self, loop: asyncio.AbstractEventLoop) -> Runtime:
         for dead in [each for each in list(self.runtimes) if each.is_closed()]:
             self._closers.pop(self.runtimes.pop(dead), None)

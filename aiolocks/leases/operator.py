@@ -2,14 +2,23 @@
 
 from collections.abc import AsyncIterator
 from time import monotonic
+from typing import NamedTuple
 
 from ..errors import LockLost
 from ..snapshot import Snapshot, read_holder
-from ..store import survey
-from ..store.layout import CLAIM, CLAIM_NAME_PREFIX, LOCK
+from ..store.layout import CLAIM, CLAIM_NAME_PREFIX, LOCK, WAITERS
 from ..store.store import Answer, result
 from .core import Core
 from .hold import Hold
+
+
+class InLine(NamedTuple):
+    state: str
+    process: str | None
+    job: str | None
+    job_id: str | None
+    queue: str | None
+    waited: float
 
 
 async def inspect(core: Core, key: str) -> tuple[str, Snapshot]:
@@ -22,22 +31,24 @@ async def inspect(core: Core, key: str) -> tuple[str, Snapshot]:
     return LOCK, await _snapshot(key, store.inspect(shard, LOCK, key))
 
 
-async def scan(core: Core, pattern: str) -> AsyncIterator[Snapshot]:
-    layout, store = core.layout, core.runtime().store
-    await find_out_if_cluster(core)
-    for kind in (LOCK, CLAIM):
-        async for names in survey.scan_names(core.servers, layout.glob(kind, pattern)):
-            keys = [layout.key_of(name, kind) for name in names]
-            answers = [store.inspect(layout.shard(key), kind, key) for key in keys]
+async def scan(core: Core, pattern: str, only_contended: bool = False) -> AsyncIterator[Snapshot]:
+    store = core.runtime().store
+    for found_by, kind in [(WAITERS, LOCK)] if only_contended else [(LOCK, LOCK), (CLAIM, CLAIM)]:
+        async for keys in store.scan_keys(found_by, pattern):
+            answers = [store.inspect(core.layout.shard(key), kind, key) for key in keys]
             for key, answer in zip(keys, answers, strict=True):
                 snapshot = await _snapshot(key, answer)
                 if snapshot.holders or snapshot.waiting:
                     yield snapshot
 
 
-async def find_out_if_cluster(core: Core) -> None:
-    """A plain URL may point to a cluster, which shows on the first operation."""
-    await result(core.runtime().store.inspect(core.layout.shards[0], LOCK, ""))
+async def line(core: Core, key: str, most: int) -> list[InLine]:
+    """The first waiters of each lane, in the order of the line."""
+    rows = await result(core.runtime().store.list_line(core.layout.shard(key), key, most), key)
+    return [
+        InLine(state, process or None, job or None, job_id or None, queue or None, waited / 1000)
+        for _, state, process, job, job_id, queue, waited in sorted(rows, key=lambda r: int(r[0]))
+    ]
 
 
 async def force_release(core: Core, key: str, token: str | None) -> Snapshot:

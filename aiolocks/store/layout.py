@@ -10,6 +10,8 @@ MAX_LIMIT = 1000
 
 LOCK = "lock:"
 CLAIM = "claim:"
+WAITERS = "waiters:"
+CALLS = "calls:"
 CLAIM_NAME_PREFIX = "unique:"
 
 # Hash tags whose slots fall one in each sixteenth of a cluster.

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count
 from math import ceil
 from time import monotonic
@@ -15,14 +15,13 @@ from typing import Any, TypedDict
 
 from redis.asyncio.connection import AbstractConnection
 
-from . import script
+from . import script, survey
 from .failures import Failure
-from .layout import Layout
+from .layout import LOCK, Layout
 from .pipe import Answer as Answer
 from .pipe import Pipe
 from .servers import Servers, ask, hang_up
 from .subscriber import Subscriber
-from .survey import warn_of_eviction
 
 log = logging.getLogger("aiolocks")
 
@@ -227,6 +226,19 @@ class Store:
     def force(self, shard: str, kind: str, key: str, tokens: list[str]) -> Answer:
         return self.submit(("operator.force", shard, kind, key, tokens, next(self._serials)))
 
+    async def find_out_if_cluster(self) -> None:
+        """A plain URL may point to a cluster, which shows on the first operation."""
+        await result(self.inspect(self.layout.shards[0], LOCK, ""))
+
+    async def describe_servers(self) -> list[survey.ServerInfo]:
+        await self.find_out_if_cluster()
+        return await survey.describe(self.servers)
+
+    async def scan_keys(self, kind: str, pattern: str) -> AsyncIterator[list[str]]:
+        await self.find_out_if_cluster()
+        async for names in survey.scan_names(self.servers, self.layout.glob(kind, pattern)):
+            yield [self.layout.key_of(name, kind) for name in names]
+
     # For the pipes
 
     async def connect(self, shard: str) -> AbstractConnection:
@@ -235,7 +247,7 @@ class Store:
         try:
             async with asyncio.timeout(timeout):
                 await ask(connection, "SCRIPT", "LOAD", script.source())
-                await warn_of_eviction(self.servers, connection)
+                await survey.warn_of_eviction(self.servers, connection)
         except BaseException:
             await hang_up(connection)
             raise

@@ -6,8 +6,6 @@ from urllib.parse import urlsplit
 from taskiq import AsyncBroker
 
 from ...leases.core import Core
-from ...leases.operator import find_out_if_cluster
-from ...store import survey
 from ...store.servers import Endpoint
 
 _LOOPBACK = ("localhost:", "[::1]:", "::1:")
@@ -49,8 +47,8 @@ class BrokerFacts:
         """Whether a message is at least as safe in the locks' Redis as in the broker."""
         if self.on_lock_server:
             return True
-        await find_out_if_cluster(self._core)
-        return all(server.keeps_messages for server in await survey.describe(self._core.servers))
+        servers = await self._core.runtime().store.describe_servers()
+        return all(server.keeps_messages for server in servers)
 
 
 def _location(broker: Any) -> tuple[str, str]:

@@ -28,7 +28,7 @@ function operator.inspect(shard, kind, key)
   return { holders, count_waiting(record) }
 end
 
--- Returns the first `most` waiters of each lane, as { ticket, state, process, job, job id, ms }.
+-- The first `most` waiters of each lane: { ticket, state, process, job, job id, queue, ms }.
 function operator.list_line(shard, key, most)
   local lock, rows = open_lock(shard, key), {}
   local function add(id)
@@ -37,7 +37,8 @@ function operator.list_line(shard, key, most)
       local absent = waiter.called and 'called' or waiter.process and 'parked' or 'queued'
       rows[#rows + 1] = {
         digits(waiter.ticket), waiter.token and 'present' or absent, waiter.process or false,
-        waiter.job or false, waiter.job_id or false, math.max(NOW - waiter.ticket / 1000, 0),
+        waiter.job or false, waiter.job_id or false, waiter.queue or false,
+        math.max(NOW - waiter.ticket / 1000, 0),
       }
     end
   end

@@ -1,0 +1,75 @@
+"""`list`, `show` and `release`."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from ..leases import operator
+from ..locks import Locks, core_of
+from ..snapshot import Holder, Snapshot
+from .text import HEADINGS, complain, duration, holder_rows, safe, table
+
+LINE_SHOWN = 50
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("list", help="list locks and claims")
+    parser.add_argument("pattern", nargs="?", default="*", help="a Redis glob pattern")
+    parser.add_argument("--json", action="store_true", help="print an array of objects")
+    parser.set_defaults(handler=list_keys)
+
+    parser = commands.add_parser("show", help="show one key's holders and its line")
+    parser.add_argument("key")
+    parser.set_defaults(handler=show)
+
+    parser = commands.add_parser("release", help="free one lock or claim; exit 1 if it was free")
+    parser.add_argument("key", help="the exact name, never a pattern")
+    parser.add_argument("--token", help="free only this holder")
+    parser.set_defaults(handler=release)
+
+
+async def list_keys(locks: Locks, args: Namespace) -> int:
+    found = sorted([each async for each in locks.scan(args.pattern)], key=lambda each: each.key)
+    if args.json:
+        print(json.dumps([_as_object(each) for each in found]))
+    elif found:
+        print("\n".join(table([HEADINGS, *(row for each in found for row in holder_rows(each))])))
+    else:
+        complain(f"no lock or claim matches {args.pattern!r} in the namespace {args.namespace!r}")
+    return 0
+
+
+async def show(locks: Locks, args: Namespace) -> int:
+    snapshot = await locks.inspect(args.key)
+    line = (await operator.line(core_of(locks), args.key, LINE_SHOWN))[:LINE_SHOWN]
+    print(f"{safe(args.key)}: {len(snapshot.holders)} holding, {snapshot.waiting} waiting")
+    if snapshot.holders:
+        rows = [
+            (each.token, each.fence, *row[1:-1])
+            for each, row in zip(snapshot.holders, holder_rows(snapshot), strict=True)
+        ]
+        print("", *table([("TOKEN", "FENCE", *HEADINGS[1:-1]), *rows]), sep="\n")
+    if line:
+        rows = [(place, *each[:-1], duration(each.waited)) for place, each in enumerate(line, 1)]
+        headings = ("PLACE", "STATE", "LAST SEEN IN", "JOB", "JOB ID", "QUEUE", "WAITED")
+        print("", *table([headings, *rows]), sep="\n")
+    if snapshot.waiting > len(line):
+        print(f"and {snapshot.waiting - len(line)} more")
+    return 0
+
+
+async def release(locks: Locks, args: Namespace) -> int:
+    removed = await operator.force_release(core_of(locks), args.key, args.token)
+    for holder in removed.holders:
+        print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
+    if not removed.holders:
+        complain(f"{args.key!r} is not held" + (" by that token" if args.token else ""))
+    return 0 if removed.holders else 1
+
+
+def _as_object(snapshot: Snapshot) -> dict[str, object]:
+    # dataclasses.asdict copies deeply, and would double the time for a long list.
+    holders = [
+        {name: getattr(each, name) for name in Holder.__slots__} for each in snapshot.holders
+    ]
+    return {"key": snapshot.key, "holders": holders, "waiting": snapshot.waiting}

@@ -1,0 +1,49 @@
+"""Text for a terminal. Keys and job ids are other people's input, so none is printed raw."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from ..snapshot import Snapshot
+
+_WIDEST_COLUMN = 60
+
+HEADINGS = ("KEY", "HOST", "PID", "JOB", "JOB ID", "AGE", "LEFT", "WAITING")
+
+
+def safe(value: object) -> str:
+    """Control characters become the escapes that a shell's $'...' reads."""
+    text = "-" if value is None else str(value)
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else _escape(each) for each in text)
+
+
+def _escape(character: str) -> str:
+    code = ord(character)
+    return f"\\u{code:04x}" if 0x80 <= code <= 0xFF else ascii(character)[1:-1]
+
+
+def complain(message: str) -> None:
+    print(f"aiolocks: {safe(message)}", file=sys.stderr)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f}{unit}"
+    return f"{seconds:.1f}s"
+
+
+def table(rows: Iterable[Sequence[object]]) -> list[str]:
+    cells = [[safe(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def holder_rows(snapshot: Snapshot) -> list[Sequence[object]]:
+    """Rows under HEADINGS: one for each holder, or one for a key that only has waiters."""
+    holders = [
+        (each.host, each.pid, each.job, each.job_id, duration(each.age), duration(each.time_left))
+        for each in snapshot.holders
+    ]
+    return [(snapshot.key, *cells, snapshot.waiting) for cells in holders or [(None,) * 6]]

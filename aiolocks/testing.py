@@ -1,0 +1,92 @@
+"""Helpers for the tests of programs that use aiolocks. Each is a plain `with` block."""
+
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import Any
+
+from redis.asyncio import Redis, RedisCluster
+
+from .events import Event, EventName
+from .locks import Locks, core_of
+from .store.layout import Layout
+from .store.servers import Servers
+from .store.store import Answer, Store
+from .store.survey import ServerInfo
+
+__all__ = ["bypass", "capture", "use_server"]
+
+_fences = count(1)
+
+
+def use_server(
+    locks: Locks, redis: "str | Redis | RedisCluster", *, namespace: str | None = None
+) -> AbstractContextManager[Locks]:
+    """Point `locks`, and every job that it has decorated, at another server."""
+    layout = core_of(locks).layout if namespace is None else Layout(namespace)
+    return _pointed_at(locks, Servers(redis), layout, Store)
+
+
+def bypass(locks: Locks) -> AbstractContextManager[Locks]:
+    """Grant every lock and claim at once, with no Redis. Nothing is kept out or dropped."""
+    core = core_of(locks)
+    return _pointed_at(locks, core.servers, core.layout, _NoStore)
+
+
+@contextmanager
+def capture(locks: Locks, *names: EventName) -> Iterator[list[Event]]:
+    """A list that gathers the events with these names, or all of them."""
+    events: list[Event] = []
+    listeners = core_of(locks).listeners
+    wanted = {each for name in names or ["*"] for each in listeners.names(name)}
+    for name in wanted:
+        listeners.add(name, events.append)
+    try:
+        yield events
+    finally:
+        listeners.remove("*", events.append)
+
+
+@contextmanager
+def _pointed_at(
+    locks: Locks, servers: Servers, layout: Layout, store: type[Store]
+) -> Iterator[Locks]:
+    core = core_of(locks)
+    before = core.servers, core.layout, core.store_class
+    core.point_at(servers, layout, store)
+    try:
+        yield locks
+    finally:
+        core.point_at(*before)
+
+
+class _NoStore(Store):
+    def __init__(self, servers: Servers, layout: Layout) -> None:
+        super().__init__(servers, layout)
+        self.subscriber.start = lambda: None  # type: ignore[method-assign]
+
+    def submit(
+        self, call: Sequence[Any], durable: bool = False, body: bytes | None = None
+    ) -> Answer:
+        answer = self.loop.create_future()
+        answer.set_result(_agree_to(call))
+        return answer
+
+    async def describe_servers(self) -> list[ServerInfo]:
+        return []
+
+    async def scan_keys(self, kind: str, pattern: str) -> AsyncIterator[list[str]]:
+        yield []
+
+
+def _agree_to(call: Sequence[Any]) -> object:
+    match call:
+        case ["locks.enter", *_]:
+            return str(next(_fences))
+        case ["messages.begin", *_]:
+            return "first"
+        case ["operator.inspect", *_]:
+            return [[], 0]
+        case ["operator.restore", _, _, token]:
+            return [60_000, [token, next(_fences), "0@bypass", None, None, 0, 60_000]]
+    return True
