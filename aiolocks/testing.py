@@ -65,9 +65,7 @@ class _NoStore(Store):
         super().__init__(servers, layout)
         self.subscriber.start = lambda: None  # type: ignore[method-assign]
 
-    def submit(
-        self, call: Sequence[Any], durable: bool = False, body: bytes | None = None
-    ) -> Answer:
+    def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
         answer = self.loop.create_future()
         answer.set_result(_agree_to(call))
         return answer

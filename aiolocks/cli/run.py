@@ -81,13 +81,15 @@ class _Child:
     async def run(self, command: list[str], env: dict[str, str]) -> int:
         # Suspended by Ctrl-Z, it would keep both the lock and the terminal.
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
-        self._process = process = subprocess.Popen(
-            command, env=os.environ | env, process_group=0, close_fds=False
-        )
-        ended = asyncio.get_running_loop().run_in_executor(None, process.wait)
-        with _stopped_if_we_die(process.pid), _given_the_terminal(process.pid):
+        with _guard() as guard:
+            self._process = process = subprocess.Popen(
+                command, env=os.environ | env, process_group=0, close_fds=False
+            )
+            os.write(guard, b"%d\n" % process.pid)
+            ended = asyncio.get_running_loop().run_in_executor(None, process.wait)
             try:
-                status = await asyncio.shield(ended)
+                with _given_the_terminal(process.pid):
+                    status = await asyncio.shield(ended)
             except asyncio.CancelledError:
                 self._signal(signal.SIGTERM)
                 await asyncio.wait([ended], timeout=KILL_AFTER)
@@ -103,19 +105,16 @@ class _Child:
 
 
 @contextmanager
-def _stopped_if_we_die(group: int) -> Iterator[None]:
-    # After a SIGKILL nobody renews the lock. The guard notices, because its input closes.
-    script = f"read _; kill -TERM -{group}; sleep {KILL_AFTER:.0f}; kill -KILL -{group}"
-    quiet = subprocess.DEVNULL
+def _guard() -> Iterator[int]:
+    """A process that stops the group whose id is written here, if we die and nobody renews."""
+    stop = f'kill -s TERM -- "-$group"; sleep {KILL_AFTER:.0f}; kill -s KILL -- "-$group"'
+    command, quiet = ["/bin/sh", "-c", f"read group || exit; read _; {stop}"], subprocess.DEVNULL
     with subprocess.Popen(
-        ["/bin/sh", "-c", script],
-        stdin=subprocess.PIPE,
-        stdout=quiet,
-        stderr=quiet,
-        process_group=0,
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
     ) as guard:
+        assert guard.stdin is not None
         try:
-            yield
+            yield guard.stdin.fileno()
         finally:
             guard.kill()
 

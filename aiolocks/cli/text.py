@@ -42,7 +42,7 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
 
 def holder_rows(snapshot: Snapshot) -> list[Sequence[object]]:
     """Rows under HEADINGS: one for each holder, or one for a key that only has waiters."""
-    holders = [
+    holders: list[Sequence[object]] = [
         (each.host, each.pid, each.job, each.job_id, duration(each.age), duration(each.time_left))
         for each in snapshot.holders
     ]

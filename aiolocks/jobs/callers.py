@@ -10,6 +10,8 @@ from ..errors import LockError
 from .admission import Rule
 from .rules import rules_of
 
+ARQ_MIDDLEWARE_MARK = "aiolocks"  # a key of `ctx`
+
 _ARQ_CONTEXT = {"job_id", "job_try", "enqueue_time", "score", "redis"}
 _TASKIQ_RECEIVER = "taskiq.receiver.receiver"
 
@@ -28,6 +30,8 @@ def refuse_bare_worker(wrapper: Callable[..., Any], rule: Rule, args: Sequence[A
 
 def _is_arq_job(wrapper: Callable[..., Any], args: Sequence[Any]) -> bool:
     if not (args and isinstance(args[0], dict) and args[0].keys() >= _ARQ_CONTEXT):
+        return False
+    if ARQ_MIDDLEWARE_MARK in args[0]:
         return False
     # ARQ gives each job a task of its own. A helper that was only handed `ctx` has none.
     try:

@@ -132,7 +132,9 @@ def _rules_so_far(core: Core, function: Callable[..., Any], decorator: str) -> R
         raise TypeError(f"@locks.{decorator}() takes a function, not {type(function).__name__}")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{function.__name__} is a generator, whose body would run unlocked")
-    rules = rules_of(function) or Rules(core, Parameters(function))
+    rules = rules_of(function) or Rules(
+        core, Parameters(function), inspect.iscoroutinefunction(function)
+    )
     if rules.core is not core:
         raise ValueError(f"the decorators on {function.__name__} must come from the same Locks")
     return rules

@@ -19,6 +19,8 @@ class Delivery(ABC):
     stays_queued = False
     # Set if a broker may deliver the same message twice.
     message_id = ""
+    # How long that broker waits for an acknowledgement before it does. 0 if it never would.
+    redelivers_after = 0.0
     # Seconds to wait in its slot when it cannot be parked. None if it takes up no slot.
     stay: float | None = 0.0
     # Whether coming without a claim is a mistake that the user should hear of.

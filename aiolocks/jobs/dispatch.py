@@ -61,6 +61,7 @@ class Dispatch:
     delay: float = 0.0
     queue: str = ""
     is_gone: IsGone | None = None
+    held_back: bool = True  # whether the queue really waits out the delay
 
     async def send(self, put: Callable[[], Awaitable[bool]]) -> Duplicate | None:
         """Call `put`, unless the job is a duplicate. It returns whether the queue took the job."""
@@ -79,7 +80,11 @@ class Dispatch:
                     who, call = (job.name, stamp.job_id), (self.args, self.kwargs)
                     error = skip(job.core, *who, stamp.claim, "duplicate", holder, *call)
                     return Duplicate(error, holder.job_id, job.unique.on_duplicate == "raise")
-            if job.overlap is not None and job.overlap.order_timeout and self.delay <= 0:
+            if (
+                job.overlap
+                and job.overlap.order_timeout
+                and not (self.delay > 0 and self.held_back)
+            ):
                 ordered = ref | JobRef(patience=ms(job.overlap.order_timeout))
                 taken.append(reservation := Reservation(runtime, stamp.lock, ordered))
                 await result(reservation.answer, stamp.lock)

@@ -40,8 +40,7 @@ class Inbox:
         self._polling: Answer | None = None
         self._poll_timer: asyncio.TimerHandle | None = None
         self._share_timer: asyncio.TimerHandle | None = None
-        runtime.inboxes.append((queue, self))
-        self._store.subscriber.add(self._store.layout.queue_channel(queue))
+        runtime.serve([*runtime.inboxes, (queue, self)])
         self.look_in(0)
 
     def __len__(self) -> int:
@@ -63,7 +62,7 @@ class Inbox:
         if self._closed:
             return
         self._closed = True
-        self._runtime.inboxes.remove((self.queue, self))
+        self._runtime.serve([each for each in self._runtime.inboxes if each[1] is not self])
         for timer in (self._poll_timer, self._share_timer):
             if timer is not None:
                 timer.cancel()

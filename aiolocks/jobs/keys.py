@@ -150,5 +150,5 @@ def _wanted_by(function: Callable[..., object], parameters: Parameters) -> list[
 def _unstable(job: str, name: str, error: Unstable) -> TypeError:
     return TypeError(
         f"the key of {job} cannot use {name!r}: {error} has no text that is the same in every "
-        "process. Build the key from an id instead"
+        "process. Build the key from an id, or from str() of it"
     )

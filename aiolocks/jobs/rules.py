@@ -53,6 +53,7 @@ class Unique:
 class Rules:
     core: Core
     parameters: Parameters
+    is_async: bool
     overlap: Overlap | None = None
     unique: Unique | None = None
 
@@ -78,11 +79,16 @@ class Job:
         """The framework itself passes the first `hidden` arguments."""
         if rules.core is not core:
             raise ValueError(f"{name} was decorated by another Locks than the middleware was given")
+        if inspect.iscoroutinefunction(function) and not rules.is_async:
+            raise TypeError(
+                f"{name} is an async wrapper around a sync function with locks, whose thread might "
+                "wait for the job's own lock: put the lock decorators above the wrapper"
+            )
         self.core = core
         self.name = name
         self.overlap = rules.overlap
         self.unique = rules.unique
-        self.is_sync = not inspect.iscoroutinefunction(function)
+        self.is_sync = not rules.is_async
         self._parameters = Parameters(function)
         self._padding = (None,) * hidden
         given = self._parameters.positional[:hidden]

@@ -45,6 +45,7 @@ class Run:
         self._delivery = delivery
         self._stamp = stamp = delivery.stamp
         self._was_parked = stamp.parked
+        self._began = monotonic()
         self._core = job.core
         self._runtime = job.core.runtime()
         self._store = self._runtime.store
@@ -87,19 +88,28 @@ class Run:
         if not admission.open:
             return []
         admission.open = False
-        if abandoned and self.job.is_sync:
+        if abandoned and (admission.in_child or admission.in_thread.locked()):
             let_go = partial(self._let_go, again, due_in)
             self._runtime.spawn(outlast_body(self._core, admission, self.token, let_go))
             return []
         return self._let_go(again, due_in)
 
-    def close(self, ran: bool) -> Answer | None:
-        """The framework is done with the message, so a copy of it may run, unless this `ran`."""
+    def close(self, ran: bool, interrupted: bool = False) -> Answer | None:
+        """The framework is done with the message. If it `ran`, no copy of it has to.
+
+        Unless the worker was `interrupted`, a parked message that nobody acknowledged fares as it
+        would have in its broker: it comes again much later, or never.
+        """
         if self._heartbeat is None:
             return None
         self._heartbeat.stop()
         self._heartbeat = None
-        return self._store.finish(self._shard, self._delivery.message_id, self.token, ran)
+        patience, dealt_with = self._delivery.redelivers_after, not (interrupted or self.parked)
+        hide = patience if self._was_parked and dealt_with else 0
+        ran = ran or (self._was_parked and dealt_with and not patience)
+        expect_copy = 0 < patience < monotonic() - self._began
+        marker = (self._shard, self._delivery.message_id, self.token)
+        return self._store.finish(*marker, ran, expect_copy, hide)
 
     async def _try(self) -> bool | None:
         """As `start`, or None if the job has to be put back."""
@@ -224,7 +234,7 @@ class Run:
 
     async def _hand_back(self) -> None:
         # A message that goes round must not find itself still marked as running.
-        if (answer := self.close(ran=False)) is not None and not self.parked:
+        if (answer := self.close(ran=False, interrupted=True)) is not None and not self.parked:
             await briefly(answer)
 
     def _let_go(self, again: bool, due_in: float) -> list[Answer]:

@@ -10,7 +10,7 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
-from ..errors import LockLost, LockUnavailable
+from ..errors import LockUnavailable
 from ..leases import operator
 from ..leases.core import Core
 from ..leases.hold import Hold
@@ -48,20 +48,14 @@ def block_on(work: Coroutine[Any, Any, T]) -> T:
 
 
 def write_pass(admission: Admission, name: str) -> str:
-    hold = admission.hold
+    hold, admission.in_child = admission.hold, True
     left = hold.stop_at - monotonic() if hold else inf
-    return json.dumps([os.getpid(), name, hold.key if hold else "", hold and hold.token, left])
+    return json.dumps([name, hold.key if hold else "", hold and hold.token, left])
 
 
 def run_with_pass(rules: Rules, text: str, call: Callable[[], T]) -> T:
-    """Run a body that a worker has sent to its pool, and let the worker see when it ends."""
-    pid, name, key, token, left = json.loads(text)
-    if pid == os.getpid() and (admission := admitted.get()) is not None:
-        with admission.in_thread:
-            if not admission.open:
-                raise LockLost(f"the job had ended before its body got a thread: {key!r}", key)
-            admission.ran_here = True
-            return call()
+    """Run a body that a worker has sent to its process pool, and let it see when that ends."""
+    name, key, token, left = json.loads(text)
     admission = Admission(rules.overlap, rules.unique)
     running = block_on(_mark_running(rules.core, name))
     reset = admitted.set(admission)
@@ -79,7 +73,7 @@ async def outlast_body(core: Core, admission: Admission, name: str, end: Callabl
     while admission.in_thread.locked():  # noqa: ASYNC110 - a thread's lock cannot be awaited
         await asyncio.sleep(0.01)
     running = None
-    while running is None and not admission.ran_here:
+    while running is None and admission.in_child:
         try:
             running = await _mark_running(core, name)
         except LockUnavailable:

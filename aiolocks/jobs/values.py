@@ -1,7 +1,6 @@
 """Arguments as stable text: the same before and after a trip through any serializer."""
 
 import dataclasses
-import inspect
 import json
 import types
 import typing
@@ -12,6 +11,12 @@ from enum import Enum
 from functools import cache
 from typing import Annotated, Any, Union, get_args, get_origin
 from uuid import UUID
+
+# Modules whose values say all that they are in their str().
+_FAITHFUL = (
+    *("uuid", "datetime", "decimal", "fractions", "pathlib", "ipaddress", "zoneinfo"),
+    *("pydantic.networks", "pydantic_core", "yarl", "bson", "ulid", "uuid_utils", "asyncpg"),
+)
 
 
 class Unstable(Exception):
@@ -69,7 +74,13 @@ def _convert(value: Any, hint: Any) -> Any:
         each = hints or [inner[0] if inner else None] * len(value)
         items = [revive(item, item_hint) for item, item_hint in zip(value, each, strict=True)]
         unordered = kind in (set, frozenset, abc.Set) or isinstance(value, abc.Set)
-        return frozenset(items) if unordered else items
+        return (
+            frozenset(items)
+            if unordered
+            else tuple(items)
+            if tuple in (kind, type(value))
+            else items
+        )
     if not isinstance(kind, type) or not isinstance(value, str | int | float):
         return value
     if issubclass(kind, Enum):
@@ -121,8 +132,8 @@ def plain(value: Any, typed: bool) -> Any:
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
         return {name: plain(getattr(value, name), typed) for name in names}
-    # UUIDs, paths, addresses and database ids all say what they are. A repr may say anything.
-    if inspect.getattr_static(value, "__str__") is object.__str__ or " at 0x" in str(value):
+    # A str() may be a display name or a row of stars, and then two values would be one key.
+    if not any(kind.__module__.startswith(_FAITHFUL) for kind in type(value).__mro__):
         raise Unstable(type(value).__name__)
     return str(value)
 

@@ -19,6 +19,7 @@ Reason = Literal["taken", "expired", "max_hold"]
 
 # The holder stops a little before Redis lets the next one in.
 _USABLE = 0.98
+_RENEW_WITH = _USABLE - 1 / 3  # the share of its ttl that it has left by then
 
 _WHY = {
     "taken": "Redis no longer has this lease",
@@ -42,6 +43,7 @@ class Hold:
     due = inf
     _runtime: Runtime | None = None
     _renewing = False
+    _announced = False
     stop_at = inf
 
     def __init__(
@@ -63,12 +65,19 @@ class Hold:
         self.fence = fence
         self.ttl = ttl
         self.job = job
+        self.name: object = token  # in the keeper
         self.since = monotonic()
+        self._confirmed = confirmed
         self.expires = confirmed + ttl * _USABLE
 
     @property
     def lost(self) -> bool:
         return self.loss is not None or (not self.ended and monotonic() >= self.expires)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The event loop that renews it."""
+        return self._runtime.store.loop if self._runtime else None
 
     def error(self) -> LockLost:
         holder = f"token {self.token} (fence {self.fence})"
@@ -90,7 +99,7 @@ class Hold:
 
     def stop_keeping(self) -> None:
         if self._runtime is not None:
-            self._runtime.keeper.kept.pop(self.token, None)
+            self._runtime.keeper.kept.pop(self.name, None)
             self._runtime = None
 
     def tend(self, now: float) -> None:
@@ -111,7 +120,7 @@ class Hold:
         store = self.core.runtime().store
         answer = store.renew(self.shard, self.key, self.token, ttl, exactly)
         # In a callback, because the holder's task must be suspended when a loss cancels it.
-        answer.add_done_callback(partial(self._renewed, now + ttl * _USABLE, exactly))
+        answer.add_done_callback(partial(self._renewed, now, now + ttl * _USABLE, exactly))
         return answer
 
     def lose(self, reason: Reason) -> None:
@@ -131,10 +140,15 @@ class Hold:
         if self.heir is not None and self.loss is None and not keep_place:
             heir = self.heir.inherit(self.token, self.expires)
         self.heir = None  # or a hot key's holds would all stay linked
-        if self.contended and heir is None:  # others are probably waiting too
+        if heir is not None:  # or it would be reported after the heir's "acquired"
+            self._announce_release()
+        elif self.contended:  # others are probably waiting too
             runtime.store.rush(self.shard)
         place = self.job.get("id", "") if self.job else ""
-        return runtime.store.release(self.shard, self.key, self.token, place, keep_place, heir)
+        left = self.expires - self._let_go_at
+        return runtime.store.release(
+            self.shard, self.key, self.token, place, keep_place, heir, left
+        )
 
     def settle(self, was_held: bool | Failure | None) -> bool:
         """Say whether the lock was held to the end."""
@@ -148,10 +162,13 @@ class Hold:
             if was_held is False and monotonic() < self.expires:
                 self._report("taken")
                 return False
-        if self.core.listeners.by_name["released"] and not self.quiet:
-            held = self._let_go_at - self.since
-            self.core.listeners.emit(Released(self.key, *self._names(), self.fence, held))
+        self._announce_release()
         return True
+
+    def _announce_release(self) -> None:
+        if self.core.listeners.by_name["released"] and not (self.quiet or self._announced):
+            self._announced, held = True, self._let_go_at - self.since
+            self.core.listeners.emit(Released(self.key, *self._names(), self.fence, held))
 
     def settle_by(self, answer: Answer) -> None:
         self.settle(answer.result() if answer.done() and not answer.cancelled() else None)
@@ -168,14 +185,20 @@ class Hold:
 
     def _schedule(self) -> None:
         if self._runtime is not None:
-            renew_at = renewal_time(self.expires - self.ttl * _USABLE, self.ttl)
-            self.due = min(self.expires if self._renewing else renew_at, self.stop_at)
-            self._runtime.keeper.keep(self.token, self)
+            if self._renewing:
+                due = self.expires
+            else:
+                # A long lease needs no renewal for a while, but a loss should still be noticed.
+                check_at = renewal_time(self._confirmed, min(self.ttl, self.core.ttl))
+                due = min(check_at, self.expires - self.ttl * _RENEW_WITH)
+            self.due = min(due, self.stop_at)
+            self._runtime.keeper.keep(self.name, self)
 
-    def _renewed(self, expires: float, exactly: bool, answer: Answer) -> None:
+    def _renewed(self, sent: float, expires: float, exactly: bool, answer: Answer) -> None:
         if answer.cancelled():
             return
         if answer.result() is True:
+            self._confirmed = sent
             self.expires = expires if exactly else max(self.expires, expires)
             self._schedule()
         elif answer.result() is False:

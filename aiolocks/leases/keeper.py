@@ -33,6 +33,11 @@ class Keeper:
         if item.due < self._due:
             self._arm(item.due)
 
+    def tend_all(self) -> None:
+        for name, item in self.kept.items():
+            item.due = 0
+            self.keep(name, item)
+
     def stop(self) -> None:
         if self._timer is not None:
             self._timer.cancel()

@@ -1,9 +1,9 @@
 """What users hold: a lease, and the block that takes one."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from .. import options
 from ..errors import LockError
@@ -13,6 +13,8 @@ from .core import Core
 from .hold import Hold
 from .scope import Scope, current_scope, enter, leave, refuse_reentry, running_task
 from .waiter import Waiter
+
+T = TypeVar("T")
 
 
 class Lease:
@@ -44,11 +46,11 @@ class Lease:
 
     async def extend(self, ttl: Duration) -> None:
         """Set the time left. Raises LockLost if the lease is gone."""
-        await self._renew(options.seconds("ttl", ttl), exactly=True)
+        await self._where_it_is_kept(self._renew(options.seconds("ttl", ttl), exactly=True))
 
     async def release(self) -> bool:
         """Give the lock back, and say whether it was still held."""
-        return await self._hold.release()
+        return await self._where_it_is_kept(self._hold.release())
 
     async def __aenter__(self) -> Self:
         hold, task = self._hold, running_task()
@@ -72,6 +74,13 @@ class Lease:
 
     def __repr__(self) -> str:
         return f"<Lease key={self.key!r} fence={self.fence} lost={self.lost}>"
+
+    def _where_it_is_kept(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        # Sync code reaches a lease through an event loop of its own.
+        loop = self._hold.loop
+        if loop is None or loop is asyncio.get_running_loop():
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
     async def _renew(self, ttl: float, exactly: bool) -> None:
         hold = self._hold

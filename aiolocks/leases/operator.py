@@ -72,6 +72,7 @@ async def restore(core: Core, key: str, token: str) -> Hold:
     holder = read_holder(found[1])
     hold = Hold(core, shard, key, token, holder.fence, found[0] / 1000, asked)
     hold.expires = asked + holder.time_left
+    hold.name = hold  # the original may be kept in this loop too
     hold.since -= holder.age
     return hold
 

@@ -43,6 +43,10 @@ class Runtime:
     def in_use(self) -> bool:
         return bool(self.waiters or self.inboxes or self.keeper.kept)
 
+    def serve(self, inboxes: list[tuple[str, Serving]]) -> None:
+        self.inboxes = inboxes
+        self.store.subscriber.listen_to(self.store.layout.queue_channel(q) for q, _ in inboxes)
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Run a clean-up that must not depend on the task that needs it."""
         task = self.store.loop.create_task(work)
@@ -78,8 +82,10 @@ class Runtime:
                         inbox.ring(shard)
             case ["alarm", shard, milliseconds]:
                 self.alarms.set(shard, milliseconds)
-            case ["lost", token] if token in self.keeper.kept:
-                self.keeper.kept[token].lose("taken")  # type: ignore[attr-defined]
+            case ["lost", token]:
+                loser: Any = self.waiters.get(token) or self.keeper.kept.get(token)
+                if loser is not None:
+                    loser.lose("taken")
             case ["overtaken", key, job, job_id]:
                 self.listeners.emit(Overtaken(key, job, job_id))
 
@@ -88,6 +94,7 @@ class Runtime:
             waiter.wake(None)
         for _, inbox in self.inboxes:
             inbox.ring(None)
+        self.keeper.tend_all()
         self.alarms.sweep_all()
 
 

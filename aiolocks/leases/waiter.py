@@ -98,8 +98,14 @@ class Waiter:
             self._job,
         )
         if type(reply) is str:
-            if monotonic() - sent > self.ttl / 2 and not fresh:
+            took = monotonic() - sent
+            if took > self.ttl / 2 and not fresh:
                 return await self.enter(join, fresh=True)  # too stale to start work on
+            if took > self.ttl and not self.exact:
+                message = (
+                    f"{self._key!r}: Redis took {took:.3g} s to answer, which is the whole ttl"
+                )
+                raise LockUnavailable(message, self._key)
             return self._hold(int(reply))
         if type(reply) is Failure:
             raise reply.error(self._key)
@@ -109,7 +115,8 @@ class Waiter:
         self.place = Place(position, brief, read_holder(holder) if holder else None)
         if join:
             self._runtime.alarms.set(self._shard, due)
-            self._predecessor = holder[0] if is_heir and not self.exact else None
+            # Only for the jobs of a hot key, where a round trip is a large share of each hold.
+            self._predecessor = holder[0] if is_heir and brief and self._job else None
             if isinstance(ahead := self._runtime.keeper.kept.get(self._predecessor), Hold):
                 ahead.heir = self
         return None
@@ -120,8 +127,9 @@ class Waiter:
             if self._offer == 0:
                 await self._sleep(min(self._sent + self.stay / 3, until))
             if (hold := self._inherited) is not None:
-                if hold.loss is None:
+                if not hold.lost:
                     return hold
+                hold.stop_keeping()
                 self._inherited, self._offer = None, None
                 self._runtime.waiters[self.token] = self
             # A grant from before our last word with Redis has lapsed. A later one runs for as
@@ -132,8 +140,14 @@ class Waiter:
             if monotonic() >= until and not granted:
                 return None
             try:
-                if (hold := await self.enter(True)) is not None:
-                    return hold
+                async with asyncio.timeout(
+                    None if granted or until == inf else until - monotonic() + 1
+                ):
+                    if (hold := await self.enter(True)) is not None:
+                        return hold
+            except TimeoutError:
+                self._failure = LockUnavailable(f"{self._key!r}: Redis does not answer", self._key)
+                return None
             except LockUnavailable as error:
                 self._failure, self._offer = error, 0
                 await self._sleep(monotonic() + 0.1)
@@ -160,6 +174,11 @@ class Waiter:
             self._offer = fence
         self._ring()
 
+    def lose(self, reason: object) -> None:
+        """A grant was taken away again before we had woken to it."""
+        self._offer = None
+        self._ring()
+
     def forget(self) -> None:
         self._runtime.waiters.pop(self.token, None)
         if self._inherited is not None:
@@ -169,7 +188,8 @@ class Waiter:
         """Give up the place, and the lock too if it has just been granted."""
         self.forget()
         place = self._job.get("id", "") if self._job else ""
-        return self._runtime.store.release(self._shard, self._key, self.token, place, keep_place)
+        lock = (self._shard, self._key, self.token)
+        return self._runtime.store.release(*lock, place, keep_place, time_left=self.ttl)
 
     def busy(self, waited: float) -> LockBusy:
         holder = self.place.held_by

@@ -30,16 +30,15 @@ GATHER_FOR = 0.002
 QUIET_PASSES = 4
 FEW = 16
 ANSWER_WITHIN = 3.0
-KEEP_TRYING_FOR = 45.0  # less than the life of a receipt
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
 Answer = asyncio.Future[Any]
 
-# The call, its answer (the result or a Failure), when it was queued, whether it is still sent
+# The call, its answer (the result or a Failure), when it was queued, how long it is still tried
 # after a Failure, and its message body. A plain tuple, because there is one for every operation.
-Operation = tuple[Sequence[Any], Answer, float, bool, bytes | None]
+Operation = tuple[Sequence[Any], Answer, float, float, bytes | None]
 
 
 class Owner(Protocol):
@@ -173,10 +172,10 @@ class Pipe:
     def _give_up(self, failure: Failure) -> None:
         now, kept = monotonic(), []
         for operation in self.queued:
-            _, answer, queued_at, durable, _ = operation
+            _, answer, queued_at, try_for, _ = operation
             age = inf if failure.permanent else now - queued_at
             if age > ANSWER_WITHIN and not answer.done():
                 answer.set_result(failure)
-            if age <= (KEEP_TRYING_FOR if durable else ANSWER_WITHIN):
+            if age <= max(try_for, ANSWER_WITHIN):
                 kept.append(operation)
         self.queued[:] = kept

@@ -26,6 +26,7 @@ from .subscriber import Subscriber
 log = logging.getLogger("aiolocks")
 
 FLUSH_TIMEOUT = 2.0
+CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
 
 
 class JobRef(TypedDict, total=False):
@@ -82,12 +83,10 @@ class Store:
         """A short lease cannot wait long to find out that its renewal went nowhere."""
         self.reply_timeout = min(self.reply_timeout, max(ttl / 8, 0.25))
 
-    def submit(
-        self, call: Sequence[Any], durable: bool = False, body: bytes | None = None
-    ) -> Answer:
+    def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
         answer: Answer = asyncio.Future(loop=self.loop)
         pipe = self._pipes[call[1]]
-        pipe.queued.append((call, answer, monotonic(), durable, body))
+        pipe.queued.append((call, answer, monotonic(), try_for, body))
         if pipe.task is None or pipe.task.done():
             pipe.start()
         return answer
@@ -139,11 +138,12 @@ class Store:
         place: str = "",
         keep_place: bool = False,
         heir: tuple[str, str, str] | None = None,
+        time_left: float = 0,
     ) -> Answer:
+        """Through an outage, it is tried for as long as the lease has `time_left`."""
         call = ("locks.release", shard, key, token, next(self._serials))
-        return self.submit(
-            (*call, place or False, keep_place, heir or False) if place or heir else call, True
-        )
+        more = (place or False, keep_place, heir or False) if place or heir else ()
+        return self.submit(call + more, max(time_left, CLEAN_UP_FOR))
 
     def sweep(self, shard: str) -> Answer:
         return self.submit(("line.sweep", shard))
@@ -169,7 +169,7 @@ class Store:
         return self.submit(("places.reserve", shard, key, job, ms(grace)))
 
     def expect(self, shard: str, key: str, place: str, grace: float) -> Answer:
-        return self.submit(("places.expect", shard, key, place, ms(grace) or False), True)
+        return self.submit(("places.expect", shard, key, place, ms(grace) or False), CLEAN_UP_FOR)
 
     def dismiss(self, shard: str, key: str, place: str, gone: bool) -> Answer:
         return self.submit(("places.dismiss", shard, key, place, gone))
@@ -188,8 +188,11 @@ class Store:
     def go_on(self, shard: str, message_id: str, token: str, ttl: float) -> Answer:
         return self.submit(("messages.go_on", shard, message_id, token, ms(ttl)))
 
-    def finish(self, shard: str, message_id: str, token: str, ran: bool) -> Answer:
-        return self.submit(("messages.finish", shard, message_id, token, ran), True)
+    def finish(
+        self, shard: str, message_id: str, token: str, ran: bool, expect_copy: bool, hide: float
+    ) -> Answer:
+        call = ("messages.finish", shard, message_id, token, ran, expect_copy, ms(hide) or False)
+        return self.submit(call, CLEAN_UP_FOR)
 
     def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer:
         return self.submit(
@@ -197,7 +200,7 @@ class Store:
         )
 
     def forget(self, shard: str, message_id: str) -> Answer:
-        return self.submit(("messages.forget", shard, message_id), True)
+        return self.submit(("messages.forget", shard, message_id), CLEAN_UP_FOR)
 
     # Claims
 
@@ -210,7 +213,7 @@ class Store:
         self, shard: str, key: str, dispatch: str, expected: str, keeper: str, ttl: float
     ) -> Answer:
         call = ("claims.pass_claim", shard, key, dispatch, expected or False, keeper, ms(ttl))
-        return self.submit(call, True)
+        return self.submit(call, CLEAN_UP_FOR)
 
     # Operators
 

@@ -6,14 +6,14 @@ Notes only make things prompt. One that is lost is made good by the next heartbe
 import asyncio
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import NoPermissionError
 
-from .servers import FAILURES, Servers, hang_up
+from .servers import Servers, hang_up
 from .watchdog import Watchdog
 
 log = logging.getLogger("aiolocks")
@@ -32,24 +32,23 @@ class Subscriber:
     ) -> None:
         self.task: asyncio.Task[None] | None = None
         self._servers = servers
-        self._channels = channels
+        self._always = self._channels = channels
         self._on_note = on_note
         self._on_subscribed = on_subscribed
         self._watchdog = Watchdog()
         self._pause = 0.0
 
     def start(self) -> None:
-        if self.task is None:
+        if self.task is None or self.task.cancelled():
             loop = asyncio.get_running_loop()
             self.task = loop.create_task(self._run(), name="aiolocks wake-ups", context=Context())
 
-    def add(self, channel: str) -> None:
-        """Listen on one more channel. This happens once for a worker, so it just starts afresh."""
-        if channel not in self._channels:
-            self._channels.append(channel)
-            if self.task is not None:
-                self.task.cancel()
-                self.task = None
+    def listen_to(self, queues: Iterable[str]) -> None:
+        """Set the extra channels. It is rare, so it simply reconnects."""
+        self._channels = [*self._always, *sorted(set(queues))]
+        if self.task is not None:
+            self.task.cancel()
+            self.task = None
         self.start()
 
     async def close(self) -> None:
@@ -75,7 +74,7 @@ class Subscriber:
                     self._channels[0],
                 )
                 return
-            except FAILURES as error:
+            except Exception as error:  # a credential provider may raise anything
                 log.debug("no wake-ups for now: %s", self._servers.explain(error))
             await asyncio.sleep(self._pause)
             self._pause = min(2 * self._pause + 0.01, 0.5)

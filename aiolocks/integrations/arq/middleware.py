@@ -12,6 +12,7 @@ from arq.cron import CronJob
 from arq.worker import Function
 
 from ...errors import JobSkipped, LockError
+from ...jobs.callers import ARQ_MIDDLEWARE_MARK
 from ...jobs.rules import rules_of
 from ...locks import Locks, core_of
 from .dispatcher import Dispatcher
@@ -24,7 +25,6 @@ from .worker import Slots, calling_worker, setting
 S = TypeVar("S", bound="type | Mapping[str, Any]")
 
 _WRAPPED = "__aiolocks_entry__"
-_STATION = "aiolocks"
 
 current_station: ContextVar[Station | None] = ContextVar("aiolocks_station", default=None)
 
@@ -107,7 +107,7 @@ class _Hooks:
             ctx["redis"].job_deserializer = self._loads
         await self._call_given("on_startup", ctx)
         logging.getLogger("arq.worker").addFilter(_is_not_a_skip)
-        ctx[_STATION] = station = Station(
+        ctx[ARQ_MIDDLEWARE_MARK] = station = Station(
             queue=queue,
             queues=queues,
             waker=Waker(core_of(self._locks).runtime(), queues, queue, Slots(worker)),
@@ -124,7 +124,7 @@ class _Hooks:
 
     async def on_shutdown(self, ctx: dict[Any, Any]) -> None:
         try:
-            if (station := ctx.pop(_STATION, None)) is not None:
+            if (station := ctx.pop(ARQ_MIDDLEWARE_MARK, None)) is not None:
                 await station.waker.close()
             await self._call_given("on_shutdown", ctx)
         finally:

@@ -107,8 +107,10 @@ class Pickup(Delivery):
         if self._interrupted and not running_task().cancelling():
             self._again = False
         if self._run is not None:
-            for answer in self._run.end(self._again is not False, self._due_in):
-                await answer
+            # A shutdown now must not keep ARQ from storing the result, which is all that is left.
+            with suppress(asyncio.CancelledError):
+                for answer in self._run.end(self._again is not False, self._due_in):
+                    await answer
 
     def pack(self, delay: float) -> bytes:
         self._score = timestamp_ms() + ms(delay)

@@ -1,9 +1,10 @@
 """What can be told about a broker without importing its package."""
 
+import inspect
 from typing import Any
 from urllib.parse import urlsplit
 
-from taskiq import AsyncBroker
+from taskiq import AsyncBroker, InMemoryBroker
 
 from ...leases.core import Core
 from ...store.servers import Endpoint
@@ -28,6 +29,13 @@ class BrokerFacts:
         self._broker = broker
         self._core = core
         self._address, self._database = _location(broker)
+        packages = {kind.__module__.partition(".")[0] for kind in type(broker).__mro__}
+        in_memory = isinstance(broker, InMemoryBroker)
+        self.can_delay = not (in_memory or packages & {"taskiq_redis", "taskiq_nats"})
+        # Only the type of its messages tells whether a broker waits for acknowledgements.
+        yields = str(inspect.signature(broker.listen).return_annotation)
+        forgets = "bytes" in yields and "AckableMessage" not in yields
+        self.redelivers_after = 0 if forgets else getattr(broker, "idle_timeout", 600_000) / 1000
 
     @property
     def on_lock_server(self) -> bool:

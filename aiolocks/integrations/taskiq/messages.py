@@ -6,6 +6,7 @@ from taskiq.labels import prepare_label
 from ...jobs.stamp import Stamp
 
 LABEL = "aiolocks"
+_SERVED_DELAY = "aiolocks_delay"
 PIPELINE_STEP = "_pipe_current_step"
 
 
@@ -20,10 +21,16 @@ def delay_of(message: TaskiqMessage | BrokerMessage) -> float:
         return 0.0
 
 
+def restore_delay(message: TaskiqMessage) -> None:
+    if _SERVED_DELAY in message.labels:
+        message.labels["delay"] = message.labels.pop(_SERVED_DELAY)
+
+
 def rewrite(broker: AsyncBroker, message: TaskiqMessage, **labels: str) -> BrokerMessage:
-    """The message as it came, but with these labels and without the delay that it has served."""
-    kept = {name: value for name, value in message.labels.items() if name != "delay"} | labels
-    types = dict(message.labels_types or {})
+    """The message as it came, with these labels, and its delay hidden until it arrives again."""
+    kept, types = message.labels | labels, dict(message.labels_types or {})
+    if "delay" in kept:
+        kept[_SERVED_DELAY] = kept.pop("delay")
     for name in types.keys() & kept.keys():  # these were parsed on arrival
         kept[name], types[name] = prepare_label(kept[name])
     return broker.formatter.dumps(

@@ -17,7 +17,7 @@ from ...leases.scope import innermost
 from ...locks import Locks, core_of
 from .brokers import BrokerFacts, refuse_broadcast
 from .feed import Feed, Message
-from .messages import read_stamp
+from .messages import read_stamp, restore_delay
 from .pickup import Pickup, Station, add_stand_in, current_pickup
 from .sending import Sender
 from .tasks import Tasks
@@ -64,8 +64,8 @@ class _Hooks(TaskiqMiddleware):
         self._queue = queue
         self._facts = BrokerFacts(broker, self._core)
         self._tasks = Tasks(broker, self._core)
-        self._station = Station(broker, broker.kick)
-        self._sender = Sender(broker, self._tasks, broker.kick)
+        self._station = Station(broker, broker.kick, self._facts.redelivers_after)
+        self._sender = Sender(broker, self._tasks, broker.kick, self._facts.can_delay)
         self._listen_to_broker = broker.listen
         self._in_memory = isinstance(broker, InMemoryBroker)
         broker.kick = self._sender.kick  # type: ignore[method-assign]
@@ -91,6 +91,7 @@ class _Hooks(TaskiqMiddleware):
             _before_job.set(copy_context())
             for variable in _JOB_STATE:
                 variable.set(None)
+        restore_delay(message)
         job, stamp = self._tasks.job(message.task_name), read_stamp(message)
         if job is None and stamp is not None and stamp.parked:
             job = self._tasks.job_without_rules(message.task_name)

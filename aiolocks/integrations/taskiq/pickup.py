@@ -6,9 +6,13 @@ is renamed to a stand-in task, whose one dependency raises before any of the use
 
 import asyncio
 import logging
+import sys
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
+from hashlib import blake2b
+from types import FrameType
 from typing import Any
 
 from taskiq import (
@@ -21,6 +25,7 @@ from taskiq import (
     TaskiqResult,
 )
 from taskiq.exceptions import NoResultError
+from taskiq.receiver import Receiver
 
 from ...errors import JobSkipped
 from ...jobs.delivery import Delivery
@@ -45,6 +50,7 @@ class Station:
 
     broker: AsyncBroker
     kick: Callable[[BrokerMessage], Awaitable[None]]
+    redelivers_after: float
     queue: str = ""  # set once it is known that messages can be parked
     on_park: Callable[[float], object] = float
 
@@ -62,7 +68,7 @@ class Pickup(Delivery):
         self._message = message
         self._retries = message.labels.get("_retries")
         self.args, self.kwargs = message.args, message.kwargs
-        self.queue = station.queue
+        self.queue, self.redelivers_after = station.queue, station.redelivers_after
         self.expects_claim = PIPELINE_STEP not in message.labels
         self._task = running_task()
         # post_execute is not called if a dependency's teardown or another hook raises.
@@ -75,7 +81,7 @@ class Pickup(Delivery):
     async def start(self, carried: Stamp | None) -> None:
         message, broker = self._message, self._station.broker
         message.kwargs.pop(PASS, None)
-        self.stamp = stamp = carried or _stamp_on_arrival(message)
+        self.stamp = stamp = carried or _stamp_on_arrival(message, bool(self.redelivers_after))
         stamp.job_id, self.message_id = message.task_id, stamp.attempt
         self.stay = STAY_IN_SLOT
         if isinstance(broker, InMemoryBroker):
@@ -95,7 +101,7 @@ class Pickup(Delivery):
             self._refuse(error)
         # Whatever sends this message again, by whichever way, sends the next try.
         message.labels[LABEL] = stamp.for_attempt(new_id()).dumps()
-        if self.refusal is None and self._run is not None and self._job.is_sync:
+        if self._job.is_sync and self.refusal is None and self._run and _uses_a_process_pool():
             message.kwargs[PASS] = write_pass(self._run.admission, self._run.token)
 
     def stop(self) -> Exception:
@@ -123,7 +129,8 @@ class Pickup(Delivery):
                 await answer
         if isinstance(self._station.broker, InMemoryBroker):  # the task may be the sender's own
             self._task.remove_done_callback(self._task_ended)
-            self._close(self._settled)
+            if self._run is not None:
+                self._run.close(self._settled)
 
     def pack(self, delay: float) -> bytes:
         self.stamp.parked = True
@@ -174,17 +181,25 @@ class Pickup(Delivery):
     def _task_ended(self, task: "asyncio.Task[Any]") -> None:
         if self._run is not None:
             self._run.end(self._resent_in is not None, self._resent_in or 0, abandoned=True)
-        # Asking for the exception would keep asyncio from logging it.
-        self._close(self._settled and not task.cancelled() and task._exception is None)
-
-    def _close(self, ran: bool) -> None:
-        if self._run is not None:
-            self._run.close(ran)
+            # Asking for the exception would keep asyncio from logging it.
+            ran = self._settled and not task.cancelled() and task._exception is None
+            self._run.close(ran, interrupted=task.cancelled())
 
 
-def _stamp_on_arrival(message: TaskiqMessage) -> Stamp:
-    tries = [str(message.labels.get(name, 0)) for name in ("_retries", "X-Taskiq-requeue")]
-    return Stamp(message.task_id, new_id(), "", "", attempt=":".join([message.task_id, *tries]))
+def _stamp_on_arrival(message: TaskiqMessage, may_be_a_copy: bool) -> Stamp:
+    """With no stamp, a copy can only be known by being the same in every way."""
+    content = repr(
+        (message.task_id, message.task_name, message.labels, message.args, message.kwargs)
+    )
+    attempt = blake2b(content.encode(), digest_size=12).hexdigest() if may_be_a_copy else new_id()
+    return Stamp(message.task_id, new_id(), "", "", attempt=attempt)
+
+
+def _uses_a_process_pool() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Receiver):
+        frame = frame.f_back
+    return frame is not None and isinstance(frame.f_locals["self"].executor, ProcessPoolExecutor)
 
 
 def add_stand_in(broker: AsyncBroker) -> None:

@@ -15,7 +15,7 @@ from taskiq import AsyncBroker, BrokerMessage, TaskiqMessage, TaskiqResult
 from ...errors import LockError
 from ...jobs.dispatch import Dispatch, Duplicate, stamp_for
 from ...jobs.holding import holding
-from ...jobs.stamp import new_id
+from ...jobs.stamp import Stamp, new_id
 from ...jobs.threads import PASS
 from .messages import LABEL, PIPELINE_STEP, delay_of, read_stamp
 from .pickup import current_pickup
@@ -38,7 +38,8 @@ _kicked: ContextVar[_Outgoing | None] = ContextVar("aiolocks_kicked", default=No
 
 
 class Sender:
-    def __init__(self, broker: AsyncBroker, tasks: Tasks, kick: Kick) -> None:
+    def __init__(self, broker: AsyncBroker, tasks: Tasks, kick: Kick, can_delay: bool) -> None:
+        self._can_delay = can_delay
         self._broker = broker
         self._tasks = tasks
         self._kick = kick
@@ -60,7 +61,14 @@ class Sender:
                 stamp.granted = False  # dropped here, it would leave its pipeline waiting for ever
             else:
                 dispatch = Dispatch(job, stamp, message.args, message.kwargs, delay_of(message))
+                # To SmartRetryMiddleware, the same label only means the delay before a retry.
+                dispatch.held_back = self._can_delay
             message.labels[LABEL] = stamp.dumps()
+        elif self._broker.find_task(message.task_name) is None:
+            # The worker may know it to have locks, and must not take two sends for one.
+            message.labels[LABEL] = Stamp(
+                message.task_id, new_id(), "", "", attempt=new_id()
+            ).dumps()
         _prepared.set(_Outgoing(message.task_name, message.labels.get(LABEL), dispatch))
 
     async def kick(self, message: BrokerMessage) -> None:

@@ -29,7 +29,7 @@ class Tasks:
 
     def job_without_rules(self, name: str) -> Job:
         """For a message that was parked before a deploy took its task's decorators off."""
-        return Job(self._core, name, _nothing, Rules(self._core, Parameters(_nothing)))
+        return Job(self._core, name, _nothing, Rules(self._core, Parameters(_nothing), True))
 
     def check_all(self) -> None:
         for name in self._broker.local_task_registry:

@@ -47,16 +47,22 @@ function messages.forget(shard, id)
   return true
 end
 
--- Ends a delivery. If it `ran` the message, the copies that were seen meanwhile are dropped.
-function messages.finish(shard, id, token, ran)
+-- Ends a delivery. If it `ran` the message, then copies are dropped from now on, where there is
+-- reason to expect one. A parked message that is still unacknowledged is hidden for `hide` ms.
+function messages.finish(shard, id, token, ran, expect_copy, hide)
   local key = shard .. 'running:' .. id
   local marker = redis.call('GET', key)
-  if ran and marker == token .. COPIED then
-    redis.call('SET', key, FINISHED, 'PX', FINISHED_MS)
-    messages.forget(shard, id)
-  elseif runs(marker, token) then
-    redis.call('DEL', key)
+  if not runs(marker, token) then
+    return true
   end
+  local queue = (ran or hide) and redis.call('HGET', shard .. 'message:' .. id, 'queue')
+  if queue and hide then
+    redis.call('ZADD', shard .. 'calls:' .. queue, NOW + hide, id)
+  elseif ran and (expect_copy or queue or marker ~= token) then
+    redis.call('SET', key, FINISHED, 'PX', FINISHED_MS)
+    return messages.forget(shard, id)
+  end
+  redis.call('DEL', key)
   return true
 end
 
