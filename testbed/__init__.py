@@ -1,1 +1,1 @@
-"""Real servers and workers on loopback, for the tests, the demo, the chaos run and the benchmark."""
+"""Real servers and workers on loopback, for tests, the demo, chaos runs and the benchmark."""

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import filterfalse
 from pathlib import Path
 
 import redis
@@ -123,12 +124,16 @@ class Cluster(ExitStack):
 
 
 def leftovers(server, namespace="aiolocks"):
-    """Keys under the namespace, other than the bounded bookkeeping that belongs to no lock."""
-    names = server.client.scan_iter(f"{namespace}:*", count=1000)
-    kinds = ((name, name.partition("}:")[2]) for name in names)
-    return sorted(
-        name
-        for name, kind in kinds
-        if kind != "counter"
-        and not (kind.startswith("receipts:") and server.client.ttl(name) != -1)
-    )
+    """Keys under the namespace, other than the bookkeeping that belongs to no lock."""
+    client = server.client
+
+    def is_bookkeeping(name):
+        kind = name.partition("}:")[2]
+        # Both of these expire: a process's receipts, and the note that a copied message has run.
+        if kind.startswith("receipts:") or (
+            kind.startswith("running:") and client.get(name) == "finished"
+        ):
+            return client.ttl(name) != -1
+        return kind == "counter"
+
+    return sorted(filterfalse(is_bookkeeping, client.scan_iter(f"{namespace}:*", count=1000)))

@@ -124,8 +124,8 @@ class Run:
             with suppress(Exception):  # a stream broker looks for lost messages only on a new one
                 await self.app.send(self.app.nudge)
             await asyncio.sleep(0.5)
-            quiet = 0 if await self._unfinished() or self._left() else quiet + 1
-        for name in self._left():
+            quiet = 0 if await self._unfinished() or leftovers(self.server) else quiet + 1
+        for name in leftovers(self.server):
             self.app.record("left", id=name)
 
     async def _unfinished(self):
@@ -137,11 +137,6 @@ class Run:
             if error := await self.app.failure_of(job_id):
                 self.app.record("failed", id=job_id, error=repr(error))
         return open_
-
-    def _left(self):
-        # A note that a redelivered message has run expires by itself, and belongs to no lock.
-        names = leftovers(self.server)
-        return [n for n in names if ":running:" not in n or self.server.client.get(n) != "finished"]
 
     def _records(self):
         return [json.loads(line) for line in self.history.read_text().split("\n")[:-1]]

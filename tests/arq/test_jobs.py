@@ -1,6 +1,7 @@
 """ARQ's options for one job, and the ways in which ARQ ends a job without a hook."""
 
 import asyncio
+import signal
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -187,3 +188,30 @@ async def test_a_helper_that_is_handed_ctx_is_a_direct_call(make_app, locks):
 
     await app.start_worker(functions=[job])
     assert await app.result(await app.dispatcher.enqueue_job(job)) == "ran"
+
+
+async def test_a_helper_in_a_task_of_its_own_is_a_direct_call(app, locks):
+    @locks.without_overlapping("{n}")
+    async def helper(ctx, n):
+        return n
+
+    async def job(ctx):
+        return await asyncio.gather(helper(ctx, 1), helper(ctx, 2))
+
+    await app.start_worker(functions=[job])
+    assert await app.result(await app.dispatcher.enqueue_job(job)) == [1, 2]
+
+
+async def test_a_shutdown_during_the_release_keeps_the_result(make_app, make_locks, proxy):
+    locks = make_locks(proxy.url)
+    app = make_app(locks)
+
+    @app.job(locks.without_overlapping())
+    async def job():
+        proxy.delay = 0.5
+        asyncio.get_running_loop().call_later(0.1, worker.handle_sig, signal.SIGTERM)
+        return "ran"
+
+    worker = await app.start_worker()
+    assert await app.result(await app.send(job), timeout=5) == "ran"
+    proxy.delay = 0

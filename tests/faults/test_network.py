@@ -8,7 +8,7 @@ from aiolocks import LockLost, LockUnavailable
 from testbed.processes import until
 
 from ..conftest import Events
-from ..helpers import Overlaps, held, is_free, keep, own_server, subscribed, take, waiting
+from ..helpers import Overlaps, cancel, held, is_free, own_server, subscribed, take, waiting
 
 OUTAGES = {
     "down": lambda proxy: proxy.go_down(),
@@ -182,3 +182,32 @@ async def test_a_restart_with_aof_and_a_script_flush_keep_holders_and_the_line(
 async def test_a_restart_that_forgets_the_lock_is_a_loss(locks, server):
     with pytest.raises(LockLost):
         await take(locks, "k", server.restart)
+
+
+async def test_wait_is_not_overshot_by_much_in_an_outage(far, locks, proxy):
+    async with locks.lock("k"):
+        waiter = asyncio.create_task(take(far, "k", wait=1, ttl=1.5))
+        await waiting(locks, "k", 1)
+        proxy.silent = True
+        async with asyncio.timeout(3.2):
+            with pytest.raises(LockUnavailable):
+                await waiter
+        proxy.come_back()
+
+
+async def test_the_release_of_a_long_lease_is_tried_for_as_long(far, locks, proxy, monkeypatch):
+    monkeypatch.setattr("aiolocks.store.store.CLEAN_UP_FOR", 0)
+    lease = await far.acquire("k", ttl=3600)
+    proxy.go_down()
+    assert await lease.release()
+    proxy.come_back()
+    await until(lambda: is_free(locks, "k"), timeout=5)
+
+
+async def test_wake_ups_come_back_after_their_task_is_cancelled(locks, other):
+    await take(locks, "k")
+    await cancel(locks._core.runtime().store.subscriber.task)
+    async with other.lock("k"):
+        waiter = asyncio.create_task(take(locks, "k"))
+        await waiting(other, "k", 1)
+    await asyncio.wait_for(waiter, 5)

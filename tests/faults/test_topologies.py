@@ -128,7 +128,8 @@ async def test_a_unix_socket(make_locks, locks, server):
 @pytest.mark.services
 async def test_tls(make_locks, tmp_path):
     certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test "
+    request += "-addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True
     )

@@ -76,6 +76,7 @@ def taking(hint):
             "2027-01-02T12:00:00Z",
         ),
         (set[int], [{1, 2}, [2, "1"]], "[1,2]"),
+        (set[tuple[int, int]], [{(1, 2), (0, 3)}], "[[0,3],[1,2]]"),
         (None, [ID], str(ID)),
         (None, [NOON], "2027-01-02T12:00:00Z"),
         (None, [Decimal("1.50")], "1.50"),
@@ -135,6 +136,11 @@ def test_a_unique_key_keeps_its_fields_apart(template, a, b):
 def test_a_value_with_no_stable_text_names_its_parameter(key):
     with pytest.raises(TypeError, match="'value'"):
         keys_of(LOCKS.unique(key)(taking(None)))(object())
+
+
+def test_a_str_that_hides_the_value_is_no_key():
+    with pytest.raises(TypeError, match="'value': SecretStr"):
+        keys_of(LOCKS.unique()(taking(None)))({"token": pydantic.SecretStr("a")})
 
 
 async def job(ctx, order: Order, n: int = 1):

@@ -62,7 +62,8 @@ async def test_a_delayed_job_takes_its_place_when_it_arrives(app, locks):
         return "ran"
 
     handle = await app.send_later(0.05, job)
-    assert (await locks.inspect("k")).waiting == 0
+    # Taskiq's Redis brokers cannot delay, so there it arrives at once.
+    assert (await locks.inspect("k")).waiting == (app.name == "taskiq")
     await app.start_worker()
     assert await app.result(handle) == "ran"
 

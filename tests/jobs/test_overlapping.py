@@ -1,5 +1,6 @@
 import asyncio
 import time
+from functools import wraps
 from importlib import import_module
 
 import pytest
@@ -394,3 +395,37 @@ async def test_a_key_that_cannot_be_made_fails_the_dispatch_or_the_job(app, lock
             await app.send(job, name)
         with pytest.raises(ValueError, match=text):
             await app.result(await app.send_around(job, name))
+
+
+async def test_a_task_that_the_body_starts_is_not_under_its_lock(app, locks):
+    children = []
+
+    def lingering(function):
+        @wraps(function)
+        async def wrapper(*args):
+            await function(*args)
+            await waiting(locks, "2", 1)
+
+        return wrapper
+
+    rule = locks.without_overlapping("{n}", shared=True)
+
+    async def body(n: int):
+        if n == 1:
+            children.append(asyncio.create_task(app.call(locked[0], 2)))
+        return current_lease().key
+
+    locked = []
+    job = app.job(lingering, lambda f: locked.append(rule(f)) or locked[0])(body)
+    await app.start_worker()
+    async with locks.lock("2"):
+        await app.result(await app.send(job, 1))
+    assert await children[0] == "2"
+
+
+async def test_a_plain_wrapper_cannot_smuggle_a_coroutine_out_of_the_lock(locks):
+    async def work():
+        pytest.fail("ran after the release")
+
+    with pytest.raises(TypeError, match="next to the async function"):
+        await asyncio.to_thread(locks.without_overlapping()(wraps(work)(lambda: work())))

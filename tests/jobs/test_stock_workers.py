@@ -7,6 +7,7 @@ import pytest
 
 from testbed.apps import environment, stock_workers
 from testbed.processes import python, until
+from testbed.servers import leftovers
 
 from ..conftest import Events
 from ..helpers import held, is_free, waiting
@@ -33,7 +34,7 @@ async def stock(framework, server, locks, spawn):
             await until(lambda: server.client.llen("done") >= count, timeout, every=0.05)
 
     yield (stock := Stock())
-    await until(lambda: not server.client.keys("aiolocks:*:running:*"))
+    await until(lambda: not any(":running:" in name for name in leftovers(server)))
     await stock.app.close()
     await stock.app.locks.aclose()
     await stock.app.redis.connection_pool.disconnect()

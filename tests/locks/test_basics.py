@@ -147,7 +147,7 @@ async def test_namespaces_are_separate(locks, make_locks, server):
     server.client.set("unrelated", "1")
     async with locks.lock("k"), make_locks(namespace="b").lock("k", wait=0):
         assert await names(locks) == ["k"]
-        prefixes = {name.split(":")[0] for name in server.client.keys()}
+        prefixes = {name.split(":")[0] for name in server.client.keys("*")}
     assert prefixes == {"aiolocks", "b", "unrelated"}
 
 

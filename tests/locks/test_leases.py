@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aiolocks import LockBusy, LockLost
+from aiolocks import LockBusy, LockLost, Locks
 from testbed.processes import python, until
 
 from ..conftest import Events
@@ -213,33 +214,47 @@ async def test_closing_under_a_holder_does_not_cost_it_the_lock(make_locks):
     await cancel(holder)
 
 
-async def test_the_next_in_line_in_this_loop_starts_before_redis_confirms(
-    make_locks, proxy, monkeypatch
-):
-    monkeypatch.setattr("aiolocks.leases.waiter.HEIR_FOR", 10)
-    locks, started = make_locks(proxy.url), asyncio.Event()
-    await subscribed(locks)
-    async with locks.lock("k") as first:
-        heir = asyncio.create_task(take(locks, "k", started.set))
-        await until(lambda: first._hold.heir)
-        proxy.silent = True
-        leaving = asyncio.create_task(first.release())
-        await asyncio.wait_for(started.wait(), 1)
-        proxy.come_back()
-    assert await leaving and (await heir).fence > first.fence
+async def test_sync_code_can_extend_and_release_through_a_loop_of_its_own(locks):
+    async with locks.lock("k") as lease:
+        await asyncio.to_thread(asyncio.run, lease.extend(21))
+        async with locks.lock("other", ttl=0.6) as other:
+            await asyncio.sleep(1)  # longer than its lease
+            assert not other.lost
+        assert await asyncio.to_thread(asyncio.run, lease.release())
 
 
-async def test_an_heir_is_stopped_if_the_lease_that_it_took_over_was_gone(
-    locks, other, server, monkeypatch
-):
-    monkeypatch.setattr("aiolocks.leases.waiter.HEIR_FOR", 10)
+async def test_a_restored_twin_does_not_hide_a_loss_from_the_original(locks):
+    async def use_twin(token):
+        async with await locks.restore("k", token):
+            pass
+
+    with pytest.raises(LockLost):
+        async with asyncio.timeout(5), locks.lock("k", ttl=1) as lease:
+            await asyncio.create_task(use_twin(lease.token))
+            await asyncio.Event().wait()
+
+
+async def test_a_long_lease_notices_a_loss_as_soon_as_a_usual_one(make_locks, server):
+    locks = make_locks(ttl=1)
     await subscribed(locks)
     with pytest.raises(LockLost):
-        async with locks.lock("k") as first:
-            heir = asyncio.create_task(keep(locks, "k"))
-            await until(lambda: first._hold.heir)
+        async with asyncio.timeout(5), await locks.acquire("k", ttl=3600):
             server.client.flushall()
-            rival = await other.acquire("k", ttl=20, wait=0)
-    with pytest.raises(LockLost):
-        await asyncio.wait_for(heir, 5)
-    assert await rival.release()
+            await asyncio.Event().wait()
+
+
+async def test_a_grant_that_was_taken_away_before_it_was_heard_of(locks, server):
+    async def replace_it(token):
+        await (await rival.restore("k", token)).release()
+        await rival.force_release("k")
+        return await rival.acquire("k", ttl=20, wait=0)
+
+    await subscribed(locks)
+    rival, first = Locks(server.url), await locks.acquire("k", ttl=20)
+    waiter = asyncio.create_task(take(locks, "k"))
+    await waiting(locks, "k", 1)
+    with ThreadPoolExecutor() as thread:  # this loop stands still meanwhile
+        third = thread.submit(asyncio.run, replace_it(first.token)).result()
+    await waiting(locks, "k", 1)
+    await (await locks.restore("k", third.token)).release()
+    assert (await waiter).fence > third.fence

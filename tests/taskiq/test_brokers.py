@@ -92,7 +92,7 @@ async def test_a_parked_message_keeps_its_labels(app, locks, events, encoding):
         await job.kicker().with_labels(delay=1).kiq()
         await events.wait("deferred")
     await until(lambda: seen)
-    assert labels.items() <= seen.items() and "delay" not in seen
+    assert labels.items() <= seen.items() and float(seen["delay"]) == 1
 
 
 @pytest.mark.parametrize("ack_type", [each.value for each in AcknowledgeType])
@@ -216,8 +216,7 @@ async def test_a_redelivered_copy_never_runs_beside_its_original(
     await until(lambda: not pending(server) and not parked(server))
     await app.stop_workers()
     assert runs == [0] and await app.result(handle) == 1
-    (receipt,) = server.client.keys("aiolocks:*:running:*")
-    assert server.client.ttl(receipt) > 0 and server.client.delete(receipt)
+    assert "finished" in map(server.client.get, server.client.keys("aiolocks:*:running:*"))
 
 
 async def test_two_apps_on_one_redis_keep_their_parked_messages_apart(

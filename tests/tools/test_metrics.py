@@ -1,0 +1,66 @@
+import asyncio
+from contextlib import suppress
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from prometheus_client import CollectorRegistry
+
+from aiolocks import LockLost
+from aiolocks.metrics.opentelemetry import OpenTelemetryListener
+from aiolocks.metrics.prometheus import PrometheusListener
+
+
+@pytest.fixture
+def everything_happens(app, locks, events):
+    @app.job(locks.unique("{secret}"), locks.without_overlapping("k", shared=True, backoff=600))
+    async def job(secret: str):
+        pass
+
+    async def happen():
+        await app.start_worker()
+        with suppress(LockLost):
+            async with locks.lock("k"):
+                handle, _ = await app.send(job, "a key"), await app.send(job, "a key")
+                await events.wait("deferred")
+                await asyncio.shield(locks.force_release("k"))
+        await app.result(handle)
+        await events.wait("released")
+
+    return happen
+
+
+async def test_prometheus(locks, everything_happens):
+    locks.on("*")(PrometheusListener(registry := CollectorRegistry()))
+    await everything_happens()
+    samples = [sample for metric in registry.collect() for sample in metric.samples]
+    assert {
+        (s.name, *s.labels.values()): s.value
+        for s in samples
+        if s.name.endswith(("_total", "_count"))
+    } == {
+        ("aiolocks_wait_seconds_count", ""): 1,
+        ("aiolocks_wait_seconds_count", "job"): 1,
+        ("aiolocks_hold_seconds_count", ""): 1,
+        ("aiolocks_hold_seconds_count", "job"): 1,
+        ("aiolocks_skips_total", "job", "duplicate"): 1,
+        ("aiolocks_deferrals_total", "job"): 1,
+        ("aiolocks_losses_total", "", "taken"): 1,
+    }
+    assert registry.get_sample_value("aiolocks_wait_seconds_sum", {"job_name": "job"}) > 0
+
+
+async def test_opentelemetry(locks, everything_happens):
+    reader = InMemoryMetricReader()
+    locks.on("*")(OpenTelemetryListener(MeterProvider([reader])))
+    await everything_happens()
+    metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    points = {(m.name, *p.attributes.values()): p for m in metrics for p in m.data.data_points}
+    assert points.keys() == {
+        *((f"aiolocks.{name}", job) for name in ("wait", "hold") for job in ("", "job")),
+        ("aiolocks.skips", "job", "duplicate"),
+        ("aiolocks.deferrals", "job"),
+        ("aiolocks.losses", "", "taken"),
+    }
+    assert points["aiolocks.skips", "job", "duplicate"].value == 1
+    assert points["aiolocks.wait", "job"].sum > 0

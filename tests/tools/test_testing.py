@@ -1,0 +1,55 @@
+import asyncio
+
+import pytest
+
+from aiolocks import current_lease
+from aiolocks.testing import bypass, capture, use_server
+from testbed.processes import free_port
+
+from ..helpers import names, take
+
+
+@pytest.fixture
+def production(make_locks):
+    return make_locks(f"redis://127.0.0.1:{free_port()}")
+
+
+async def test_use_server_moves_decorated_functions_and_moves_back(production, make_locks, server):
+    @production.without_overlapping("k", shared=True)
+    async def job():
+        return await names(make_locks(namespace="test"))
+
+    before = repr(production)
+    with use_server(production, server.url, namespace="test"):
+        assert await job() == ["k"]
+    assert repr(production) == before
+
+
+async def test_bypass_needs_no_redis(production, make_app):
+    app, together = make_app(production), asyncio.Barrier(2)
+
+    @app.job(production.unique(), production.without_overlapping(ordered=True))
+    async def job():
+        await together.wait()
+        return current_lease().fence
+
+    with bypass(production):
+        await app.start_worker()
+        handles = [await app.send(job), await app.send(job)]
+        assert len(set(await asyncio.gather(*map(app.result, handles)))) == 2
+        lease = await production.acquire("k", ttl=5)
+        async with await production.restore("k", lease.token) as restored:
+            await restored.extend(5)
+        assert await names(production) == [] and not await production.force_release("k")
+        await app.stop_workers()
+
+
+async def test_capture(locks):
+    with capture(locks) as everything, capture(locks, "released") as released:
+        await take(locks, "inside")
+    await take(locks, "outside")
+    assert [(event.name, event.key) for event in everything] == [
+        ("acquired", "inside"),
+        ("released", "inside"),
+    ]
+    assert released == everything[1:]
