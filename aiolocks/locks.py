@@ -73,7 +73,7 @@ class Locks:
             self._core,
             key,
             wait if wait is None else options.seconds("wait", wait, zero_ok=True),
-            options.holder_limit(limit),
+            limit if type(limit) is int and limit == 1 else options.holder_limit(limit),
             self._core.ttl if ttl is None else options.seconds("ttl", ttl),
             max_hold if max_hold is None else options.seconds("max_hold", max_hold),
         )

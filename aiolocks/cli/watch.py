@@ -61,7 +61,7 @@ def _frame(found: list[Snapshot], before: dict[str, int]) -> list[str]:
     if not found or not found[0].waiting:
         return ["Nobody is waiting for a lock."]
     rows: list[tuple[object, ...]] = [("WAITING", "", "CHANGE", "KEY", "HELD FOR", "BY")]
-    key_width = max(shutil.get_terminal_size().columns - 60, 20)
+    key_width = max(shutil.get_terminal_size().columns - 68, 20)
     for each in found[: shutil.get_terminal_size().lines]:
         bar = "#" * -(-BAR * each.waiting // found[0].waiting)
         change = each.waiting - before.get(each.key, each.waiting)
@@ -77,7 +77,8 @@ def _frame(found: list[Snapshot], before: dict[str, int]) -> list[str]:
 
 def _draw(lines: list[str], live: bool) -> None:
     if live:
-        shown = lines[: shutil.get_terminal_size().lines]
+        width, height = shutil.get_terminal_size()
+        shown = [line[:width] for line in lines[:height]]
         print(HOME + "\n".join(CLEAR_LINE + line for line in shown), end=CLEAR_REST, flush=True)
     else:
         print(*lines, "", sep="\n", flush=True)

@@ -104,7 +104,7 @@ def in_thread_scope(hold: Hold, body: Callable[[], T]) -> T:
     if inspect.iscoroutine(outcome):
         outcome.close()
         raise TypeError(
-            f"{outcome.__qualname__} would run after its lock is released, because a plain function "
-            "wraps it: put without_overlapping next to the async function"
+            f"{outcome.__qualname__} would run after its lock is released, because a plain "
+            "function wraps it: put without_overlapping next to the async function"
         )
     return outcome

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..leases.core import Core
-from ..store.layout import CLAIM_NAME_PREFIX
+from ..store.layout import CLAIM_NAME_PREFIX, encode_key
 from .backoff import Backoff
 from .keys import Key, digest
 from .parameters import Parameters
@@ -110,9 +110,8 @@ class Job:
             # A cron run and a dispatch of the same function are the same job.
             scope = "" if unique.shared else self.name.removeprefix("cron:")
             claim = f"{CLAIM_NAME_PREFIX}{scope}:{key}"
-        for name in (lock, claim):
-            if name:
-                self.core.layout.shard(name)  # refuses one that is too long
+        for name in filter(None, (lock, claim)):
+            encode_key(name)  # refuses one that is too long
         return lock, claim
 
     def complete(self, stamp: Stamp, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -204,7 +204,7 @@ class Run:
     def _count_block(self, held_by: str) -> None:
         """Choose the delay, or raise LockBusy if the job has waited as long as it may."""
         stamp, rule = self._stamp, self.job.overlap
-        stamp.blocked_since = stamp.blocked_since or time()
+        stamp.blocked_since = stamp.blocked_since or round(time(), 3)
         stamp.times_blocked += 1
         if (left := self._time_left()) <= 0:
             message = f"{self.job.name} gave up after max_wait: {stamp.lock!r} is held by {held_by}"

@@ -1,14 +1,20 @@
 """What travels with a job, from the producer to each worker that picks it up."""
 
 import json
-import os
+import random
 from dataclasses import dataclass
+from operator import attrgetter
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+from ..leases.core import after_fork
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
+_random = random.Random()  # our own, since programs seed the shared one
+after_fork(_random.seed)
 
 
 def new_id() -> str:
-    return os.urandom(12).hex()
+    return _random.randbytes(10).hex()
 
 
 @dataclass(slots=True)
@@ -28,13 +34,13 @@ class Stamp:
     expires: bool | None = None  # whether the producer set an expiry, where that is known
 
     def dumps(self) -> str:
-        return _encode([getattr(self, name) for name in self.__slots__])
+        return _encode(_fields(self))
 
     @classmethod
     def loads(cls, text: object) -> "Stamp | None":
         """None for anything else: the job is then treated as sent around the wrapper."""
         try:
-            return cls(*json.loads(text)[: len(cls.__slots__)])  # type: ignore[arg-type]
+            return cls(*_decode(text)[0][: len(cls.__slots__)])  # type: ignore[arg-type]
         except (TypeError, ValueError, KeyError):
             return None
 
@@ -49,3 +55,6 @@ class Stamp:
             attempt,
             expires=self.expires,
         )
+
+
+_fields = attrgetter(*Stamp.__slots__)

@@ -137,9 +137,10 @@ class Hold:
         self.ended = True
         self._let_go_at = monotonic()
         heir = None
-        if self.heir is not None and self.loss is None and not keep_place:
-            heir = self.heir.inherit(self.token, self.expires)
-        self.heir = None  # or a hot key's holds would all stay linked
+        if self.heir is not None:
+            if self.loss is None and not keep_place:
+                heir = self.heir.inherit(self.token, self.expires)
+            self.heir = None  # or a hot key's holds would all stay linked
         if heir is not None:  # or it would be reported after the heir's "acquired"
             self._announce_release()
         elif self.contended:  # others are probably waiting too
@@ -185,13 +186,13 @@ class Hold:
 
     def _schedule(self) -> None:
         if self._runtime is not None:
-            if self._renewing:
-                due = self.expires
-            else:
+            due, ttl, usual = self.expires, self.ttl, self.core.ttl
+            if not self._renewing:
                 # A long lease needs no renewal for a while, but a loss should still be noticed.
-                check_at = renewal_time(self._confirmed, min(self.ttl, self.core.ttl))
-                due = min(check_at, self.expires - self.ttl * _RENEW_WITH)
-            self.due = min(due, self.stop_at)
+                check_at = renewal_time(self._confirmed, ttl if ttl < usual else usual)
+                due -= ttl * _RENEW_WITH
+                due = check_at if check_at < due else due
+            self.due = due if due < self.stop_at else self.stop_at
             self._runtime.keeper.keep(self.name, self)
 
     def _renewed(self, sent: float, expires: float, exactly: bool, answer: Answer) -> None:

@@ -1,9 +1,10 @@
 """The code that a lease covers: which leases it is inside, and stopping it when one is lost."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from ..errors import LockReentry
 from .core import Core, after_fork
@@ -67,10 +68,8 @@ def refuse_reentry(
         scope = scope.outer
 
 
-def running_task() -> "asyncio.Task[Any]":
-    task = asyncio.current_task()
-    assert task is not None
-    return task
+# Every caller is a coroutine, so there always is one.
+running_task = cast("Callable[[], asyncio.Task[Any]]", asyncio.current_task)
 
 
 def enter(hold: Hold, task: "asyncio.Task[Any]", outer: Scope | None) -> Scope:

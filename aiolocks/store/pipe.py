@@ -107,7 +107,7 @@ class Pipe:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
         async with watchdog.watch(self._owner.reply_timeout):
             while queued or in_flight:
-                if monotonic() - self._passed_at > BUSY_PASS:
+                if monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()
                 self.urgent = False
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:

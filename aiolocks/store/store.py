@@ -77,7 +77,7 @@ class Store:
 
     def new_token(self) -> str:
         """Unique, and its start tells Redis which process to wake."""
-        return f"{self._caller}{next(self._serials):x}"
+        return f"{self._caller}{next(self._serials)}"
 
     def hurry_for(self, ttl: float) -> None:
         """A short lease cannot wait long to find out that its renewal went nowhere."""
@@ -123,9 +123,8 @@ class Store:
         ticket: str,
         job: JobRef | None,
     ) -> Answer:
-        return self.submit(
-            ("locks.enter", shard, key, token, ms(ttl), limit, ms(stay), ticket, job or False)
-        )
+        call = ("locks.enter", shard, key, token, ceil(ttl * 1000), limit, ceil(stay * 1000))
+        return self.submit((*call, ticket, job) if job else (*call, ticket) if ticket else call)
 
     def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer:
         return self.submit(("locks.renew", shard, key, token, ms(ttl), exactly))
@@ -143,7 +142,7 @@ class Store:
         """Through an outage, it is tried for as long as the lease has `time_left`."""
         call = ("locks.release", shard, key, token, next(self._serials))
         more = (place or False, keep_place, heir or False) if place or heir else ()
-        return self.submit(call + more, max(time_left, CLEAN_UP_FOR))
+        return self.submit(call + more, time_left + CLEAN_UP_FOR)
 
     def sweep(self, shard: str) -> Answer:
         return self.submit(("line.sweep", shard))

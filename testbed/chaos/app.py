@@ -18,7 +18,9 @@ LIMIT, ORDER_TIMEOUT = 3, 30
 
 def build(env):
     if "CHAOS_SABOTAGE" in env:  # a lock that admits one too many, for the checker to catch
-        broken = script.source().replace(b"return taken < limit", b"return taken <= limit")
+        broken = script.source().replace(
+            b"local taken = #holders + #turns", b"local taken = math.max(#holders + #turns - 1, 0)"
+        )
         script.source = lambda: broken
     app, history = from_environment(env), os.open(env["CHAOS_HISTORY"], os.O_WRONLY | os.O_APPEND)
     locks = app.locks

@@ -70,9 +70,8 @@ class Pickup(Delivery):
         self.args, self.kwargs = message.args, message.kwargs
         self.queue, self.redelivers_after = station.queue, station.redelivers_after
         self.expects_claim = PIPELINE_STEP not in message.labels
-        self._task = running_task()
         # post_execute is not called if a dependency's teardown or another hook raises.
-        self._task.add_done_callback(self._task_ended)
+        running_task().add_done_callback(self._task_ended)
 
     @property
     def is_parked(self) -> bool:
@@ -128,7 +127,7 @@ class Pickup(Delivery):
             for answer in self._run.end(again, due_in or 0, abandoned=result.is_err):
                 await answer
         if isinstance(self._station.broker, InMemoryBroker):  # the task may be the sender's own
-            self._task.remove_done_callback(self._task_ended)
+            running_task().remove_done_callback(self._task_ended)
             if self._run is not None:
                 self._run.close(self._settled)
 
@@ -184,6 +183,7 @@ class Pickup(Delivery):
             # Asking for the exception would keep asyncio from logging it.
             ran = self._settled and not task.cancelled() and task._exception is None
             self._run.close(ran, interrupted=task.cancelled())
+        self._run = None  # a cycle for each job would keep the collector busy
 
 
 def _stamp_on_arrival(message: TaskiqMessage, may_be_a_copy: bool) -> Stamp:

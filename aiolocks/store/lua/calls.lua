@@ -1,7 +1,7 @@
 -- Calling absent jobs back. A call stands until its job arrives, so a worker may die holding it.
 --
 -- <shard>calls:<queue>   sorted set: message id -> when a worker of that queue may take it
--- <shard>message:<id>    hash { queue, key, waiter, job_id, body }
+-- <shard>message:<id>    MessagePack: queue, key, waiter id, job id, body
 -- <shard>running:<id>    the token of the delivery that is running that message
 
 local calls = {}
@@ -15,8 +15,7 @@ for _, queue in ipairs(SERVED) do
 end
 
 function calls.store_message(shard, id, queue, key, waiter_id, job_id, body)
-  redis.call('HSET', shard .. 'message:' .. id,
-    'queue', queue, 'key', key, 'waiter', waiter_id, 'job_id', job_id, 'body', body)
+  redis.call('SET', shard .. 'message:' .. id, cmsgpack.pack(queue, key, waiter_id, job_id, body))
 end
 
 function calls.delete_message(shard, id, queue)
@@ -35,8 +34,7 @@ local function hand_over(shard, queue, id)
     redis.call('ZADD', due_calls, NOW + math.min(running_for, RETAKE_MS), id)
     return true
   end
-  local key, waiter_id, job_id, body =
-    unpack(redis.call('HMGET', shard .. 'message:' .. id, 'key', 'waiter', 'job_id', 'body'))
+  local _, key, waiter_id, job_id, body = read_message(shard, id)
   if not body then
     redis.call('ZREM', due_calls, id)
     return true

@@ -117,7 +117,7 @@ function line.admit(lock, asker)
   end
   lock.changed = true
   end_missed_turns(lock)
-  while has_room(lock, math.huge) do
+  while has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
     local waiter = line.first_in_line(lock)
     if not waiter or not has_room(lock, waiter.limit) then
       -- If a strict waiter has died, those behind it need not wait for the holders.
@@ -138,6 +138,7 @@ function line.admit(lock, asker)
       local turns = lock.line.turns
       local deadline = line.turn_deadline(waiter)
       turns[#turns + 1] = { id = waiter.id, limit = waiter.limit, deadline = deadline }
+      lock.strictest = lock.strictest and math.min(lock.strictest, waiter.limit)
       line.call(lock, waiter)
     end
   end

@@ -2,8 +2,6 @@
 
 local locks = {}
 
-local NO_JOB = {}
-
 -- Tries the lock, and otherwise stands in line for `stay` ms (0: not at all). A waiter repeats
 -- this to stay present. Its `ticket` gets the old place back, even from a server that forgot it.
 --
@@ -13,7 +11,7 @@ local NO_JOB = {}
 function locks.enter(shard, key, token, ttl, limit, stay, ticket, job)
   local lock = open_lock(shard, key)
   local holder, busy = find_holder(lock, token), nil
-  job = job or NO_JOB
+  job = job or NONE
   if not holder and not lock.line and not job.patience and has_room(lock, limit) then
     holder = hold(lock, token, NOW + ttl, ttl, limit, PROCESS, job.name, job.job_id)
   elseif not holder then

@@ -35,8 +35,7 @@ end
 
 -- Deletes a parked message that was acknowledged, and any place that is still kept for it.
 function messages.forget(shard, id)
-  local queue, key, waiter_id =
-    unpack(redis.call('HMGET', shard .. 'message:' .. id, 'queue', 'key', 'waiter'))
+  local queue, key, waiter_id = read_message(shard, id)
   if queue then
     need('calls').delete_message(shard, id, queue)
     local waiter = key ~= '' and need('waiters').read(open_lock(shard, key), waiter_id)
@@ -55,7 +54,7 @@ function messages.finish(shard, id, token, ran, expect_copy, hide)
   if not runs(marker, token) then
     return true
   end
-  local queue = (ran or hide) and redis.call('HGET', shard .. 'message:' .. id, 'queue')
+  local queue = (ran or hide) and read_message(shard, id)
   if queue and hide then
     redis.call('ZADD', shard .. 'calls:' .. queue, NOW + hide, id)
   elseif ran and (expect_copy or queue or marker ~= token) then

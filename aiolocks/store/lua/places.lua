@@ -13,7 +13,7 @@ function places.park(shard, key, token, receipt, id, queue, message, delay)
   if not waiter or waiter.token ~= token then
     return signed_before(receipt)
   end
-  waiter.token, waiter.queue = nil, queue
+  waiter.token, waiter.deadline, waiter.ttl, waiter.queue = nil, nil, nil, queue
   if message then
     waiter.message = message
     calls.store_message(shard, message, queue, key, id, waiter.job_id, body)

@@ -3,6 +3,7 @@
 -- <shard>lock:<key>, <shard>claim:<key>   MessagePack { holders, line }
 
 local LOCK, CLAIM = 'lock:', 'claim:'
+local NONE, CROWD = {}, 16
 
 local opened, opened_in_order = {}, {}
 
@@ -34,9 +35,21 @@ local function open_record(shard, kind, key)
 end
 
 local function find_holder(record, token)
-  for index, holder in ipairs(record.holders) do
-    if holder.token == token then
-      return holder, index
+  local holders = record.holders
+  if #holders > CROWD then -- most searches fail, and a call may make a hundred
+    if not record.ever_held then
+      record.ever_held = {}
+      for index = 1, #holders do
+        record.ever_held[holders[index].token] = true
+      end
+    end
+    if not record.ever_held[token] then
+      return nil
+    end
+  end
+  for index = 1, #holders do
+    if holders[index].token == token then
+      return holders[index], index
     end
   end
 end
@@ -63,17 +76,20 @@ end
 
 -- The strictest limit among the newcomer, the holders and those whose turn it is decides.
 local function has_room(lock, limit)
-  local taken = #lock.holders
-  for _, holder in ipairs(lock.holders) do
-    limit = math.min(limit, holder.limit)
+  local holders, turns = lock.holders, lock.line and lock.line.turns or NONE
+  local taken = #holders + #turns
+  if taken == 0 or taken >= limit then
+    return taken < limit
   end
-  if lock.line then
-    taken = taken + #lock.line.turns
-    for _, turn in ipairs(lock.line.turns) do
-      limit = math.min(limit, turn.limit)
+  if taken >= (lock.strictest or 0) then -- never too high, so it saves a look at a large crowd
+    lock.strictest = math.huge
+    for _, group in ipairs({ holders, turns }) do
+      for index = 1, #group do
+        lock.strictest = math.min(lock.strictest, group[index].limit)
+      end
     end
   end
-  return taken < limit
+  return taken < lock.strictest
 end
 
 local function hold(lock, token, deadline, ttl, limit, process, job, job_id)
@@ -82,8 +98,22 @@ local function hold(lock, token, deadline, ttl, limit, process, job, job_id)
     process = process, job = job, job_id = job_id,
   }
   lock.holders[#lock.holders + 1] = holder
+  if lock.ever_held then
+    lock.ever_held[token] = true
+  end
+  if lock.strictest then
+    lock.strictest = math.min(lock.strictest, limit)
+  end
   lock.changed = true
   return holder
+end
+
+-- Returns what calls.store_message was given, from the queue on, or nothing.
+local function read_message(shard, id)
+  local stored = redis.call('GET', shard .. 'message:' .. id)
+  if stored then
+    return cmsgpack.unpack(stored)
+  end
 end
 
 local function open_lock(shard, key)

@@ -67,8 +67,9 @@ function waiting.enter(lock, token, ttl, limit, stay, ticket, job)
     return holder
   end
   local place, first = position(lock, waiter), lock.holders[1]
+  local due = lock.line.due or line.next_due(lock) -- an alarm follows if it moves forward
   local busy = {
-    digits(waiter.ticket), digits(next_number()), place, math.min(line.next_due(lock) - NOW, ttl),
+    digits(waiter.ticket), digits(next_number()), place, math.min(due - NOW, ttl),
     lock.line.brief or false, first and describe(first) or false,
     place == 1 and first ~= nil and first.limit == 1,
   }
