@@ -46,10 +46,12 @@ async def test_it_fails_closed_and_loses_no_parked_job(make_app, make_locks, fra
         assert not leftovers(second)
 
 
-@own_server("key-load-delay 20000", "loading-process-events-interval-bytes 1024")
+@own_server("key-load-delay 200000")
 async def test_a_server_that_is_still_loading(locks, server):
     lease = await locks.acquire("k", ttl=100)
-    server.client.mset({f"filler:{n}": os.urandom(1024) for n in range(300)})
+    server.client.mset(
+        {f"filler:{n}": os.urandom(2**21) for n in range(30)}
+    )  # it answers each 2 MB
     server.client.save()
     server.kill()
     server.start(ready=["Server initialized"])
@@ -66,7 +68,7 @@ async def test_one_warning_of_eviction_even_where_config_is_forbidden(locks, ser
     assert "maxmemory-policy is volatile-lru" in record.getMessage()
 
 
-@own_server("user app on >right ~aiolocks:* &aiolocks:* +@all")
+@own_server("user app on >right ~aiolocks:* resetchannels &aiolocks:* +@all")
 @pytest.mark.parametrize(
     ("login", "namespace", "text"),
     [("app:hunter2", "aiolocks", "user name or password"), ("app:right", "other", "denies access")],

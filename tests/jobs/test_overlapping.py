@@ -6,6 +6,7 @@ from importlib import import_module
 import pytest
 
 from aiolocks import Backoff, JobSkipped, LockBusy, LockError, LockLost, LockReentry, current_lease
+from testbed.apps import FRAMEWORKS
 from testbed.processes import until
 
 from ..helpers import Overlaps, held, is_free, names, take, waiting
@@ -429,3 +430,21 @@ async def test_a_plain_wrapper_cannot_smuggle_a_coroutine_out_of_the_lock(locks)
 
     with pytest.raises(TypeError, match="next to the async function"):
         await asyncio.to_thread(locks.without_overlapping()(wraps(work)(lambda: work())))
+
+
+@pytest.mark.skipif(len(FRAMEWORKS) < 2, reason="run by `make matrix`")
+async def test_both_frameworks_stand_in_one_line(make_app, locks, events):
+    apps, order = [make_app(framework=name) for name in FRAMEWORKS], []
+
+    async def job(n: int):
+        order.append(n)
+
+    rule = locks.without_overlapping("k", shared=True, backoff=NEVER)
+    jobs = [app.job(rule)(job) for app in apps]
+    await asyncio.gather(*(app.start_worker() for app in apps))
+    async with locks.lock("k"):
+        for n in range(10):
+            last = await apps[n % 2].send(jobs[n % 2], n)
+            await events.wait("deferred", n + 1)
+    await apps[1].result(last)
+    assert order == list(range(10))

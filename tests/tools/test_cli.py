@@ -81,7 +81,7 @@ async def test_control_characters_are_escaped(cli, locks):
         assert status == 0 and r"a\x1b[2J\n\u009b\u202eé" in output
 
 
-@own_server("user app on >right ~* &* +@all")
+@own_server("user app on >right ~* +@all")
 @pytest.mark.parametrize(
     ("url", "words", "status", "text"),
     [
@@ -127,8 +127,8 @@ async def test_run_passes_on_signals_and_leaves_the_line_on_one(start, locks):
     await first.says("up")
     second = start("run", "k", "--wait", "60", "--", "true")
     await waiting(locks, "k", 1)
-    second.signal(signal.SIGINT)
-    assert await second.exited() == 130
+    second.signal(signal.SIGTERM)
+    assert await second.exited() == 143
     first.signal(signal.SIGUSR1)
     await first.says("usr1")
     first.signal(signal.SIGTERM)
