@@ -30,7 +30,7 @@ def log_event(event: Event) -> None:
         log.warning("passed over %r, job %r, in line for %r", event.job, event.job_id, event.key)
     elif isinstance(event, Deferred):
         text = "deferred %r, job %r, for up to %.1f s: %r is busy"
-        log.debug(text, event.job, event.job_id, event.delay, event.key)
+        log.info(text, event.job, event.job_id, event.delay, event.key)
 
 
 class Listeners:

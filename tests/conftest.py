@@ -23,19 +23,20 @@ def shared_server():
 @pytest.fixture
 def server(request):
     """An empty server. Parametrise it indirectly with settings to get one of the test's own."""
-    if hasattr(request, "param"):
-        with Server(*request.param) as own:
-            yield own
-    else:
-        shared = request.getfixturevalue("shared_server")
-        shared.client.flushall()
-        yield shared
+    with ExitStack() as stack:
+        if hasattr(request, "param"):
+            server = stack.enter_context(Server(*request.param))
+        else:
+            server = request.getfixturevalue("shared_server")
+            server.client.flushall()
+        server.companions = stack
+        yield server
 
 
 @pytest.fixture
 def proxy(server):
-    with Proxy(server.port) as proxy:
-        yield proxy
+    """It lasts as long as the server, so that whatever uses it can close in any order."""
+    return server.companions.enter_context(Proxy(server.port))
 
 
 @pytest.fixture

@@ -63,7 +63,8 @@ async def release(locks: Locks, args: Namespace) -> int:
     for holder in removed.holders:
         print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
     if not removed.holders:
-        complain(f"{args.key!r} is not held" + (" by that token" if args.token else ""))
+        by = " by that token" if args.token else ""
+        complain(f"{args.key!r} is not held{by} (see `aiolocks list`)")
     return 0 if removed.holders else 1
 
 

@@ -69,10 +69,10 @@ class _Child:
     """The command has a process group of its own, so that stopping it stops what it started."""
 
     interrupted_by = 0
-    _process: "subprocess.Popen[bytes] | None" = None
+    _group: int | None = None
 
     def pass_on(self, number: int, waiting: "asyncio.Task[Any]") -> None:
-        if self._process is None:
+        if self._group is None:
             self.interrupted_by = number
             waiting.cancel()
         else:
@@ -81,40 +81,41 @@ class _Child:
     async def run(self, command: list[str], env: dict[str, str]) -> int:
         # Suspended by Ctrl-Z, it would keep both the lock and the terminal.
         signal.signal(signal.SIGTSTP, signal.SIG_IGN)
-        with _guard() as guard:
-            self._process = process = subprocess.Popen(
-                command, env=os.environ | env, process_group=0, close_fds=False
+        with _guarded_group() as self._group, _given_the_terminal(self._group):
+            process = subprocess.Popen(
+                command, env=os.environ | env, process_group=self._group, close_fds=False
             )
-            os.write(guard, b"%d\n" % process.pid)
             ended = asyncio.get_running_loop().run_in_executor(None, process.wait)
             try:
-                with _given_the_terminal(process.pid):
-                    status = await asyncio.shield(ended)
+                status = await asyncio.shield(ended)
             except asyncio.CancelledError:
                 self._signal(signal.SIGTERM)
                 await asyncio.wait([ended], timeout=KILL_AFTER)
                 self._signal(signal.SIGKILL)
+                process.kill()  # it may have left the group
                 await ended
                 raise
         return status if status >= 0 else 128 - status
 
     def _signal(self, number: int) -> None:
-        if self._process is not None:
+        if self._group is not None:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, number)
+                os.killpg(self._group, number)
 
 
 @contextmanager
-def _guard() -> Iterator[int]:
-    """A process that stops the group whose id is written here, if we die and nobody renews."""
-    stop = f'kill -s TERM -- "-$group"; sleep {KILL_AFTER:.0f}; kill -s KILL -- "-$group"'
-    command, quiet = ["/bin/sh", "-c", f"read group || exit; read _; {stop}"], subprocess.DEVNULL
+def _guarded_group() -> Iterator[int]:
+    """A process group whose leader stops it if we die, which it learns by its input closing."""
+    ignored = " ".join(name.removeprefix("SIG") for name in PASSED_ON)
+    script = f"trap '' {ignored}; echo; read _; kill -TERM 0; sleep {KILL_AFTER:.0f}; kill -KILL 0"
+    pipe = subprocess.PIPE
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+        ["/bin/sh", "-c", script], stdin=pipe, stdout=pipe, process_group=0
     ) as guard:
-        assert guard.stdin is not None
         try:
-            yield guard.stdin.fileno()
+            assert guard.stdout is not None
+            guard.stdout.readline()
+            yield guard.pid
         finally:
             guard.kill()
 
@@ -124,12 +125,11 @@ def _given_the_terminal(group: int) -> Iterator[None]:
     ours = False
     with suppress(OSError):
         if ours := os.tcgetpgrp(0) == os.getpgrp():
-            signal.signal(signal.SIGTTOU, signal.SIG_IGN)
             os.tcsetpgrp(0, group)
-            os.killpg(group, signal.SIGCONT)  # it stops if it reads before it has the terminal
     try:
         yield
     finally:
         if ours:
+            signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # or asking from the background stops us
             with suppress(OSError):
                 os.tcsetpgrp(0, os.getpgrp())

@@ -268,6 +268,7 @@ def _or_else(seconds: float | None, default: float) -> float:
 def _warn_of_missing_claim(job: str) -> None:
     log.warning(
         "%r is unique but was sent without a claim, so its duplicates are queued and only dropped "
-        "here. Send it through ARQ's Dispatcher, or a Taskiq broker that has LockMiddleware",
+        "here. With ARQ, send it through a Dispatcher that has it in `functions`. With Taskiq, the "
+        "sender needs LockMiddleware and has to import the task",
         job,
     )

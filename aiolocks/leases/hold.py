@@ -22,7 +22,7 @@ _USABLE = 0.98
 _RENEW_WITH = _USABLE - 1 / 3  # the share of its ttl that it has left by then
 
 _WHY = {
-    "taken": "Redis no longer has this lease",
+    "taken": "Redis no longer has this lease (it was released by force or elsewhere, or forgotten)",
     "expired": "the lease ran out before it was renewed",
     "max_hold": "it was held for max_hold",
 }

@@ -175,7 +175,7 @@ def _parse(url: str) -> Endpoint:
     except ValueError:
         # The parser's own message can quote a piece of the password.
         raise ValueError(
-            "redis is not a valid URL: write redis://[user:password@]host[:port][/db], "
+            "the Redis address is not a valid URL: write redis://[user:password@]host[:port][/db], "
             "rediss://... or unix://..., with special characters in the password percent-encoded"
         ) from None
     return Endpoint.of(settings.get("connection_class", Connection), settings)

@@ -69,7 +69,10 @@ async def test_list_show_and_release(cli, app, locks):
     status, said = await cli("release", "account:1")
     assert status == 0 and f"pid {os.getpid()}" in said
     await app.result(handle)
-    assert await cli("release", "account:1") == (1, "aiolocks: 'account:1' is not held\n")
+    assert await cli("release", "account:1") == (
+        1,
+        "aiolocks: 'account:1' is not held (see `aiolocks list`)\n",
+    )
     assert await bystander.release()
     assert await cli("--namespace", "empty", "list", "--json") == (0, "[]\n")
 
