@@ -75,6 +75,14 @@ class Process:
             start_new_session=True,
             **options,
         )
+        # pytest-xdist kills its workers on Ctrl-C, and then only a closing pipe is left to tell.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self.popen.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         _running.add(self)
 
     def __del__(self):
@@ -96,6 +104,8 @@ class Process:
 
     def kill(self):
         self.signal(signal.SIGKILL)
+        with self._reaper:
+            self._reaper.kill()
         self.popen.wait()
         _running.discard(self)
 

@@ -1,4 +1,5 @@
 import asyncio
+import logging
 import sys
 from contextvars import ContextVar
 
@@ -128,6 +129,7 @@ class App:
         return self._instead(lambda: self._kick(message)) if self._instead else self._kick(message)
 
     def entry(self):
+        logging.basicConfig(level=logging.INFO)  # Taskiq forgets to in a forkserver's child
         return self.broker
 
     async def start_worker(self, **options):

@@ -4,9 +4,10 @@ import asyncio
 import re
 import subprocess
 from collections import defaultdict
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
+import redis
 from redis.asyncio import RedisCluster, Sentinel
 from redis.crc import key_slot
 
@@ -56,6 +57,11 @@ class Load:
         await until(lambda: self.count >= target, timeout=40)
 
 
+def is_primary(server):
+    with suppress(redis.ConnectionError):  # the sentinels disconnect its clients
+        return server.do("ROLE")[0] == "master"
+
+
 async def test_a_sentinel_failover_under_load(make_locks):
     with Sentinels() as group:
         unreachable = ("127.0.0.1", free_port())
@@ -64,7 +70,7 @@ async def test_a_sentinel_failover_under_load(make_locks):
         async with clients[0].lock("steady", ttl=60) as steady:
             async with Load().on(clients, [f"k{n}" for n in range(5)]):
                 group.primary.kill()
-                await until(lambda: group.replica.client.info()["role"] == "master", timeout=40)
+                await until(lambda: is_primary(group.replica), timeout=40)
             await steady.extend(60)
         # What the replica never heard of is released by its lease, at the latest.
         await until(lambda: not leftovers(group.replica))

@@ -43,7 +43,7 @@ async def service(database, server, spawn, tmp_path):
             "/accounts/42/webhooks", json={"id": name, "amount": amount}
         )
         client.worker = lambda module, *more: start(
-            "Listening", "taskiq", "worker", f"{module}:broker", "--workers", 1, *more
+            "Started process", "taskiq", "worker", f"{module}:broker", "--workers", 1, *more
         )
         yield client
 

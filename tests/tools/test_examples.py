@@ -7,7 +7,7 @@ from testbed.processes import ROOT, Process
 EXAMPLES = ROOT / "examples"
 WORKERS = {
     "arq": (["arq", "arq_jobs.WorkerSettings"], "redis_version="),
-    "taskiq": (["taskiq", "worker", "taskiq_jobs:broker", "--workers", 1], "Listening started"),
+    "taskiq": (["taskiq", "worker", "taskiq_jobs:broker", "--workers", 1], "Started process"),
 }
 
 

@@ -207,7 +207,7 @@ def add_stand_in(broker: AsyncBroker) -> None:
         pickup = current_pickup.get()
         raise NoResultError if pickup is None else pickup.stop()
 
-    async def blocked(*, _: Any = TaskiqDepends(refuse)) -> None:
+    async def blocked(*, _: Any = TaskiqDepends(refuse)) -> None:  # noqa: B008
         """Never runs."""
 
     broker.register_task(blocked, task_name=STAND_IN)
