@@ -39,6 +39,7 @@ class Inbox:
         self._closed = False
         self._polling: Answer | None = None
         self._poll_timer: asyncio.TimerHandle | None = None
+        self._poll_at = 0.0
         self._share_timer: asyncio.TimerHandle | None = None
         runtime.serve([*runtime.inboxes, (queue, self)])
         self.look_in(0)
@@ -73,9 +74,10 @@ class Inbox:
         """Something comes due by then."""
         loop = self._store.loop
         when = loop.time() + max(seconds, 0.01)
-        if not self._closed and (self._poll_timer is None or when < self._poll_timer.when()):
+        if not self._closed and (self._poll_timer is None or when < self._poll_at):
             if self._poll_timer is not None:
                 self._poll_timer.cancel()
+            self._poll_at = when
             self._poll_timer = loop.call_at(when, self._poll, context=Context())
 
     def ring(self, shard: str | None) -> None:

@@ -14,16 +14,18 @@ class Alarms:
     def __init__(self, store: Store, wanted: Callable[[], bool]) -> None:
         self._store = store
         self._wanted = wanted
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        # With their times: uvloop's handle for a time that has passed has no `when`.
+        self._timers: dict[str, tuple[float, asyncio.Handle]] = {}
 
     def set(self, shard: str, milliseconds: float) -> None:
         loop = self._store.loop
         when = loop.time() + milliseconds / 1000 + 0.002
-        if (timer := self._timers.get(shard)) is not None:
-            if timer.when() <= when:
+        if shard in self._timers:
+            set_for, timer = self._timers[shard]
+            if set_for <= when:
                 return
             timer.cancel()
-        self._timers[shard] = loop.call_at(when, self._ring, shard, context=Context())
+        self._timers[shard] = when, loop.call_at(when, self._ring, shard, context=Context())
 
     def sweep_all(self) -> None:
         for shard in self._store.layout.shards:
@@ -31,8 +33,9 @@ class Alarms:
 
     def stop(self) -> None:
         self._wanted = bool
-        while self._timers:
-            self._timers.popitem()[1].cancel()
+        for _, timer in self._timers.values():
+            timer.cancel()
+        self._timers.clear()
 
     def _ring(self, shard: str) -> None:
         del self._timers[shard]

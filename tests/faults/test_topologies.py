@@ -184,6 +184,8 @@ def test_uvloop(server):
 
     async def main():
         await hand_off(first, second)
+        for overdue in (-50, -100):  # uvloop gives another kind of handle for these
+            first._core.runtime().alarms.set(first._core.layout.shards[0], overdue)
         async with first.lock("k") as lease:
             await asyncio.sleep(1.3)
             assert not lease.lost
