@@ -50,16 +50,17 @@ async def held_locks(locks, count):
     release, holding = asyncio.Event(), []
 
     async def hold(n):
-        async with locks.lock(f"key:{n}", ttl=max(count / 5000, 3)) as lease:
+        async with locks.lock(f"key:{n}", ttl=30 if count > 10_000 else 12) as lease:
             holding.append(lease)
             await release.wait()
 
-    tasks = [asyncio.create_task(hold(n)) for n in range(count)]
-    await until(lambda: len(holding) == count, 60)
-    expires = holding[-1]._hold.expires
-    await until(lambda: holding[-1]._hold.expires > expires, 60)  # every one has been renewed
-    release.set()
-    await asyncio.gather(*tasks)
+    async with asyncio.TaskGroup() as tasks:
+        for n in range(count):
+            tasks.create_task(hold(n))
+        await until(lambda: len(holding) == count, 60)
+        expires = holding[-1]._hold.expires
+        await until(lambda: holding[-1]._hold.expires > expires, 60)  # all have been renewed
+        release.set()
 
 
 async def dead_waiters(locks, count):

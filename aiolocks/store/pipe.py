@@ -105,7 +105,8 @@ class Pipe:
 
     async def _exchange(self, connection: AbstractConnection) -> None:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
-        async with watchdog.watch(self._owner.reply_timeout):
+        # More patient each time, or a server that is merely slow would never get to answer.
+        async with watchdog.watch(self._owner.reply_timeout + min(self._failures, 4) / 4):
             while queued or in_flight:
                 if monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()

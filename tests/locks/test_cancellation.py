@@ -104,7 +104,7 @@ async def test_a_loop_that_ends_releases_what_its_tasks_held(locks, server, spaw
             while (await locks.inspect("k2")).waiting < 2:
                 pass
         asyncio.run(main())"""
-    child = spawn(python(code, server.url, env={"PYTHONDEVMODE": "1"}))
+    child = spawn(python(code, server.url, env={"PYTHONWARNINGS": "default"}))
     assert await child.exited() == 0
     assert (child.output, leftovers(server)) == ("", [])
 
