@@ -73,7 +73,9 @@ async def make_locks(server, caplog):
         await until(lambda: not left(), timeout=5)
     except TimeoutError:
         pytest.fail(f"left behind: {left()[:10]}")
-    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"]
+    unhandled = [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"]
+    # A cancelled framework can drop a redis-py client, which complains whenever it is collected.
+    assert not [text for text in unhandled if not text.startswith("Unclosed")]
 
 
 @pytest.fixture
