@@ -174,6 +174,8 @@ class Run:
             self._core, self._runtime, self._shard, stamp.lock, self._ttl, rule.limit, ref
         )
         self._waiter, waiter.ticket = waiter, stamp.ticket
+        # A body in a process pool asks Redis for its lease, and could get there before we do.
+        waiter.may_inherit = not self.job.is_sync
         while (hold := await waiter.enter(rule.on_busy == "defer")) is None:
             self._place = place = waiter.place
             if rule.on_busy == "skip":

@@ -32,6 +32,7 @@ class Place(NamedTuple):
 class Waiter:
     ticket = ""
     exact = False  # the lease has to start with its whole ttl
+    may_inherit = False
     place = Place(0, False, None)
     _as_of = 0
     _offer: int | None = 0  # a fence that was granted meanwhile, or None for "ask again"
@@ -115,8 +116,8 @@ class Waiter:
         self.place = Place(position, brief, read_holder(holder) if holder else None)
         if join:
             self._runtime.alarms.set(self._shard, due)
-            # Only for the jobs of a hot key, where a round trip is a large share of each hold.
-            self._predecessor = holder[0] if is_heir and brief and self._job else None
+            # Only on a hot key, where a round trip is a large share of each hold.
+            self._predecessor = holder[0] if is_heir and brief and self.may_inherit else None
             if isinstance(ahead := self._runtime.keeper.kept.get(self._predecessor), Hold):
                 ahead.heir = self
         return None

@@ -16,8 +16,8 @@ POOLS = {"threads": [], "processes": ["--use-process-pool", "--max-process-pool-
 async def start(request, server, locks, spawn):
     apps = []
 
-    async def start(**options):
-        env = environment("taskiq", server.url, ttl=1, flags=POOLS[request.param], **options)
+    async def start(ttl=30, **options):
+        env = environment("taskiq", server.url, ttl=ttl, flags=POOLS[request.param], **options)
         spawn(*await stock_workers(1, sync_app.__name__, env))
         apps.append(sync_app.build(env))
         return apps[0]
@@ -36,20 +36,20 @@ async def test_they_do_not_overlap_each_other_or_a_direct_call(start):
 
 
 async def test_the_lock_outlasts_a_timeout(start, locks, server):
-    app = await start()
+    app = await start(ttl=2)
     await app.result(await app.work.kiq(0))  # the pool is up
     with pytest.raises(TimeoutError):
         await app.result(await app.work.kicker().with_labels(timeout=0.5).kiq(1, wait=True))
     following = await app.work.kiq(2)
     await waiting(locks, "k", 1)
-    await asyncio.sleep(1.5)  # longer than a lease
+    await asyncio.sleep(2.5)  # longer than a lease
     assert server.client.lrange("started", 0, -1) == ["0", "1"]
     server.client.set("finish", 1)
     assert list(await app.result(following)) == [1, False]
 
 
 async def test_the_body_can_see_that_its_lease_is_lost(start, locks, server):
-    app = await start()
+    app = await start(ttl=2)
     handle = await app.work.kiq(1, wait=True)
     await until(lambda: server.client.exists("started"))
     await locks.force_release("k")
