@@ -4,7 +4,8 @@
 -- ARQ does not run on a cluster, so only the queue is declared as a key.
 
 local QUEUE, ID, NOW = KEYS[1], ARGV[2], tonumber(ARGV[3])
-local PAYLOAD, IN_PROGRESS, TRIES, ABORTS = 'arq:job:', 'arq:in-progress:', 'arq:retry:', 'arq:abort'
+local PAYLOAD, IN_PROGRESS = 'arq:job:', 'arq:in-progress:'
+local TRIES, ABORTS = 'arq:retry:', 'arq:abort'
 local TRIES_KEPT_S = 88400
 local ABORTED_SCORE = '1'
 
@@ -12,7 +13,8 @@ local ops = {}
 
 -- Moves a blocked job to `score` and gives its try back.
 function ops.put_back(score, tries, payload, expiry, can_abort)
-  local aborted = redis.call('ZSCORE', QUEUE, ID) == ABORTED_SCORE or redis.call('ZSCORE', ABORTS, ID)
+  local aborted = redis.call('ZSCORE', QUEUE, ID) == ABORTED_SCORE
+    or redis.call('ZSCORE', ABORTS, ID)
   if not (aborted and can_abort == '1') then
     redis.call('ZADD', QUEUE, 'XX', score, ID)
   end
