@@ -1,12 +1,12 @@
 """The calls that a worker has taken for its queue, and not yet found a slot for."""
 
-import asyncio
 from collections.abc import Callable
-from contextvars import Context
+from time import monotonic
 from typing import Any, NamedTuple
 
 from ..leases.runtime import Runtime
 from ..store.store import Answer
+from ..timer import Timer
 
 POLL_EVERY = 1.0
 SHARE_AFTER = 0.1
@@ -38,9 +38,8 @@ class Inbox:
         self._behind = False
         self._closed = False
         self._polling: Answer | None = None
-        self._poll_timer: asyncio.TimerHandle | None = None
-        self._poll_at = 0.0
-        self._share_timer: asyncio.TimerHandle | None = None
+        self._poll_timer = Timer(self._poll)
+        self._share_timer = Timer(self._check_progress)
         runtime.serve([*runtime.inboxes, (queue, self)])
         self.look_in(0)
 
@@ -64,21 +63,15 @@ class Inbox:
             return
         self._closed = True
         self._runtime.serve([each for each in self._runtime.inboxes if each[1] is not self])
-        for timer in (self._poll_timer, self._share_timer):
-            if timer is not None:
-                timer.cancel()
+        self._poll_timer.cancel()
+        self._share_timer.cancel()
         self._share()
         self._calls.clear()
 
     def look_in(self, seconds: float) -> None:
         """Something comes due by then."""
-        loop = self._store.loop
-        when = loop.time() + max(seconds, 0.01)
-        if not self._closed and (self._poll_timer is None or when < self._poll_at):
-            if self._poll_timer is not None:
-                self._poll_timer.cancel()
-            self._poll_at = when
-            self._poll_timer = loop.call_at(when, self._poll, context=Context())
+        if not self._closed:
+            self._poll_timer.fire_within(max(seconds, 0.01))
 
     def ring(self, shard: str | None) -> None:
         """Take the calls that are due, in one shard or in all."""
@@ -92,14 +85,12 @@ class Inbox:
             self._polling.add_done_callback(self._taken)
 
     def receive(self, *fields: Any) -> None:
-        call, loop = Call(*fields), self._store.loop
-        self._calls[call.id] = call, loop.time()
-        if self._share_timer is None:
-            self._share_timer = loop.call_later(SHARE_AFTER, self._check_progress)
+        call = Call(*fields)
+        self._calls[call.id] = call, monotonic()
+        self._share_timer.fire_within(SHARE_AFTER)
         self._on_call()
 
     def _poll(self) -> None:
-        self._poll_timer = None
         self.look_in(POLL_EVERY)
         if self._polling is None or self._polling.done():
             self._runtime.alarms.sweep_all()
@@ -111,12 +102,10 @@ class Inbox:
             self.look_in(due / 1000)
 
     def _check_progress(self) -> None:
-        self._share_timer = None
         if self._calls and not self._saturated:
-            loop = self._store.loop
-            waited = loop.time() - next(iter(self._calls.values()))[1]
+            waited = monotonic() - next(iter(self._calls.values()))[1]
             if waited < SHARE_AFTER:
-                self._share_timer = loop.call_later(SHARE_AFTER - waited, self._check_progress)
+                self._share_timer.fire_within(SHARE_AFTER - waited)
             else:
                 # We keep them too: if every worker is full, the first free slot should get them.
                 self._saturated = True

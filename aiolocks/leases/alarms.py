@@ -1,11 +1,10 @@
 """Moves lines on when a holder or a called job has gone silent."""
 
-import asyncio
 from collections.abc import Callable
-from contextvars import Context
 from functools import partial
 
 from ..store.store import Answer, Store
+from ..timer import Timer
 
 
 class Alarms:
@@ -14,18 +13,10 @@ class Alarms:
     def __init__(self, store: Store, wanted: Callable[[], bool]) -> None:
         self._store = store
         self._wanted = wanted
-        # With their times: uvloop's handle for a time that has passed has no `when`.
-        self._timers: dict[str, tuple[float, asyncio.Handle]] = {}
+        self._timers = {shard: Timer(partial(self._ring, shard)) for shard in store.layout.shards}
 
     def set(self, shard: str, milliseconds: float) -> None:
-        loop = self._store.loop
-        when = loop.time() + milliseconds / 1000 + 0.002
-        if shard in self._timers:
-            set_for, timer = self._timers[shard]
-            if set_for <= when:
-                return
-            timer.cancel()
-        self._timers[shard] = when, loop.call_at(when, self._ring, shard, context=Context())
+        self._timers[shard].fire_within(milliseconds / 1000 + 0.002)
 
     def sweep_all(self) -> None:
         for shard in self._store.layout.shards:
@@ -33,12 +24,10 @@ class Alarms:
 
     def stop(self) -> None:
         self._wanted = bool
-        for _, timer in self._timers.values():
+        for timer in self._timers.values():
             timer.cancel()
-        self._timers.clear()
 
     def _ring(self, shard: str) -> None:
-        del self._timers[shard]
         if self._wanted():
             self._sweep(shard)
 

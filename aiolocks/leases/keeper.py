@@ -1,11 +1,10 @@
 """The one timer that keeps everything in an event loop alive."""
 
-import asyncio
 from collections.abc import Callable
-from contextvars import Context
-from math import inf
 from time import monotonic
 from typing import Protocol
+
+from ..timer import Timer
 
 
 class Kept(Protocol):
@@ -24,14 +23,12 @@ def renewal_time(since: float, ttl: float) -> float:
 class Keeper:
     def __init__(self) -> None:
         self.kept: dict[object, Kept] = {}
-        self._due = inf
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer = Timer(self._tick)
 
     def keep(self, name: object, item: Kept) -> None:
         """Start keeping the item, or take note that it is due earlier."""
         self.kept[name] = item
-        if item.due < self._due:
-            self._arm(item.due)
+        self._timer.fire_by(item.due)
 
     def tend_all(self) -> None:
         for name, item in self.kept.items():
@@ -39,23 +36,14 @@ class Keeper:
             self.keep(name, item)
 
     def stop(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer, self._due = None, inf
-
-    def _arm(self, due: float) -> None:
-        self.stop()
-        self._due = due
-        delay = max(due - monotonic(), 0.001)
-        self._timer = asyncio.get_running_loop().call_later(delay, self._tick, context=Context())
+        self._timer.cancel()
 
     def _tick(self) -> None:
-        self.stop()
         now = monotonic()
         for item in [item for item in self.kept.values() if item.due <= now]:
             item.tend(now)
         if self.kept:
-            self._arm(min(item.due for item in self.kept.values()))
+            self._timer.fire_by(min(item.due for item in self.kept.values()))
 
 
 class Heartbeat:
