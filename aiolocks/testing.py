@@ -63,7 +63,7 @@ def _pointed_at(
 class _NoStore(Store):
     def __init__(self, servers: Servers, layout: Layout) -> None:
         super().__init__(servers, layout)
-        self.subscriber.start = lambda: None  # type: ignore[method-assign]
+        self.link.subscriber.start = lambda: None  # type: ignore[method-assign]
 
     def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
         answer = self.loop.create_future()

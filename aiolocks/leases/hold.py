@@ -94,7 +94,7 @@ class Hold:
         if max_hold is not None:
             self.stop_at = self.since + max_hold
         if self.ttl < 16:
-            runtime.store.hurry_for(self.ttl)
+            runtime.store.link.hurry_for(self.ttl)
         self._schedule()
 
     def stop_keeping(self) -> None:
@@ -144,7 +144,7 @@ class Hold:
         if heir is not None:  # or it would be reported after the heir's "acquired"
             self._announce_release()
         elif self.contended:  # others are probably waiting too
-            runtime.store.rush(self.shard)
+            runtime.store.link.rush(self.shard)
         place = self.job.get("id", "") if self.job else ""
         left = self.expires - self._let_go_at
         return runtime.store.release(

@@ -8,7 +8,8 @@ import anyio
 
 from ..events import Overtaken
 from ..listeners import Listeners
-from ..store.store import FLUSH_TIMEOUT, Answer, Store
+from ..store.link import FLUSH_TIMEOUT
+from ..store.store import Answer, Store
 from .alarms import Alarms
 from .keeper import Keeper
 
@@ -45,7 +46,7 @@ class Runtime:
 
     def serve(self, inboxes: list[tuple[str, Serving]]) -> None:
         self.inboxes = inboxes
-        self.store.subscriber.listen_to(self.store.layout.queue_channel(q) for q, _ in inboxes)
+        self.store.link.subscriber.listen_to(self.store.layout.queue_channel(q) for q, _ in inboxes)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Run a clean-up that must not depend on the task that needs it."""
@@ -57,13 +58,13 @@ class Runtime:
     async def drain(self) -> None:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=FLUSH_TIMEOUT)
-        await self.store.flush()
+        await self.store.link.flush()
 
     async def close(self) -> None:
         self.store.on_gap = lambda: None
         self.keeper.stop()
         try:
-            await self.store.close()
+            await self.store.link.close()
         finally:
             self.alarms.stop()
         await self.listeners.drain(timeout=1.0)

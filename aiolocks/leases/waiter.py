@@ -61,7 +61,7 @@ class Waiter:
         self.stay = ttl  # how long Redis counts us as present without hearing from us
         self.token = runtime.store.new_token()
         runtime.waiters[self.token] = self
-        runtime.store.subscriber.start()
+        runtime.store.link.subscriber.start()
 
     async def win(self, wait: float | None) -> Hold:
         """The whole way: a lease, or an error and nothing left behind."""

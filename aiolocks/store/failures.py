@@ -25,6 +25,7 @@ class Failure:
 
     reason: str
     permanent: bool
+    own: bool = False  # Redis refused this one operation, which changed nothing
 
     @classmethod
     def of(cls, error: BaseException, servers: Servers) -> "Failure":

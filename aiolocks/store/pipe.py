@@ -7,11 +7,11 @@ an exchange in half: a clean-up is simply queued behind the operation that it un
 import asyncio
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from math import inf
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from redis.asyncio.connection import AbstractConnection
 
@@ -34,11 +34,15 @@ ANSWER_WITHIN = 3.0
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
-Answer = asyncio.Future[Any]
+T = TypeVar("T")
+
+Answer = asyncio.Future[T | Failure]
+Decode = Callable[[Any], Any]
 
 # The call, its answer (the result or a Failure), when it was queued, how long it is still tried
-# after a Failure, and its message body. A plain tuple, because there is one for every operation.
-Operation = tuple[Sequence[Any], Answer, float, float, bytes | None]
+# after a Failure, its message body, and what turns its result into a record. A plain tuple, because
+# there is one for every operation.
+Operation = tuple[Sequence[Any], Answer[Any], float, float, bytes | None, Decode | None]
 
 
 class Owner(Protocol):
@@ -46,11 +50,12 @@ class Owner(Protocol):
 
     loop: asyncio.AbstractEventLoop
     reply_timeout: float
+    receive: Callable[[list[list[Any]], Sequence[bytes]], None]
 
     async def connect(self, shard: str) -> AbstractConnection: ...
     def header(self) -> list[Any]: ...
-    def receive(self, notes: list[list[Any]], bodies: list[bytes]) -> None: ...
     def failed(self, error: Exception) -> Failure: ...
+    def refused(self, text: str) -> Failure: ...
     def recovered(self) -> None: ...
 
 
@@ -133,7 +138,7 @@ class Pipe:
     def _next_batch(self) -> tuple[Any, ...]:
         queued = self.queued
         batch, bodies = queued[:BATCH_SIZE], []
-        for index, (_, _, _, _, body) in enumerate(batch):
+        for index, (_, _, _, _, body, _) in enumerate(batch):
             if body is not None:
                 bodies.append(body)
                 if sum(map(len, bodies)) >= BATCH_BODY_BYTES:
@@ -144,10 +149,16 @@ class Pipe:
         return (*self._command, request.encode(errors="replace"), *bodies)
 
     def _answer(self, reply: list[bytes]) -> None:
-        (results, notes), _ = _decode(reply[0].decode())
-        for operation, result in zip(self._in_flight.popleft(), results, strict=True):
-            if not operation[1].done():
-                operation[1].set_result(result)
+        (results, notes), _ = _decode(reply[0].decode(errors="replace"))
+        for (_, answer, _, _, _, decode), result in zip(
+            self._in_flight.popleft(), results, strict=True
+        ):
+            if type(result) is dict:  # the script refused this operation, and ran the others
+                result = self._owner.refused(result["error"])
+            elif decode is not None:
+                result = decode(result)
+            if not answer.done():
+                answer.set_result(result)
         if notes:
             self._owner.receive(notes, reply)
         if self._failures:
@@ -173,7 +184,7 @@ class Pipe:
     def _give_up(self, failure: Failure) -> None:
         now, kept = monotonic(), []
         for operation in self.queued:
-            _, answer, queued_at, try_for, _ = operation
+            _, answer, queued_at, try_for, _, _ = operation
             age = inf if failure.permanent else now - queued_at
             if age > ANSWER_WITHIN and not answer.done():
                 answer.set_result(failure)

@@ -4,28 +4,19 @@ Each method queues its operation at once and returns a future of the result or o
 """
 
 import asyncio
-import logging
-import os
-import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count
 from math import ceil
-from time import monotonic
 from typing import Any, TypedDict
 
-from redis.asyncio.connection import AbstractConnection
-
-from . import script, survey
+from . import survey
 from .failures import Failure
 from .layout import LOCK, Layout
-from .pipe import Answer as Answer
-from .pipe import Pipe
-from .servers import Servers, ask, hang_up
-from .subscriber import Subscriber
+from .link import Link
+from .servers import Servers
 
-log = logging.getLogger("aiolocks")
+Answer = asyncio.Future[Any]
 
-FLUSH_TIMEOUT = 2.0
 CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
 
 
@@ -57,58 +48,30 @@ class Store:
         self.servers = servers
         self.layout = layout
         self.loop = asyncio.get_running_loop()
-        self.reply_timeout = 2.0
         self.on_note: Callable[[list[Any]], None] = lambda note: None
         self.on_gap: Callable[[], None] = lambda: None  # notes may have been missed
         self.served: Callable[[], Sequence[str]] = tuple
-        self._caller = os.urandom(8).hex()
-        self._process = f"{os.getpid()}@{socket.gethostname()}"
+        self.link = Link(servers, layout, self)
         self._serials = count(1)
-        channels = [layout.process_channel(self._caller), layout.alarm_channel]
-        self.subscriber = Subscriber(
-            servers, channels, lambda note: self.on_note(note), lambda: self.on_gap()
-        )
-        self._pipes: dict[str, Pipe] = {}
-        if servers.cluster:
-            self._use_a_pipe_per_shard()
-        else:
-            # Naming two slots makes a cluster say so, even when a plain URL points to it.
-            self._pipes = dict.fromkeys(layout.shards, Pipe(self, *layout.shards[:2]))
 
     def new_token(self) -> str:
         """Unique, and its start tells Redis which process to wake."""
-        return f"{self._caller}{next(self._serials)}"
-
-    def hurry_for(self, ttl: float) -> None:
-        """A short lease cannot wait long to find out that its renewal went nowhere."""
-        self.reply_timeout = min(self.reply_timeout, max(ttl / 8, 0.25))
+        return f"{self.link.caller}{next(self._serials)}"
 
     def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
-        answer: Answer = asyncio.Future(loop=self.loop)
-        pipe = self._pipes[call[1]]
-        pipe.queued.append((call, answer, monotonic(), try_for, body))
-        if pipe.task is None or pipe.task.done():
-            pipe.start()
-        return answer
+        return self.link.submit(call, None, try_for, body)
 
-    def rush(self, shard: str) -> None:
-        """Send what is queued for this shard without waiting for more."""
-        self._pipes[shard].urgent = True
+    def served_queues(self) -> Sequence[str]:
+        return self.served()
 
-    async def flush(self) -> None:
-        if sending := [p.task for p in set(self._pipes.values()) if p.task and not p.task.done()]:
-            await asyncio.wait(sending, timeout=FLUSH_TIMEOUT)
+    def receive(self, notices: list[list[Any]], bodies: Sequence[bytes]) -> None:
+        for notice in notices:
+            if notice[:1] == ["call"]:
+                notice[-1] = bodies[notice[-1]]
+            self.on_note(notice)
 
-    async def close(self) -> None:
-        await self.subscriber.close()
-        pipes = set(self._pipes.values())
-        for pipe in pipes:
-            pipe.start()
-        try:
-            await self.flush()
-        finally:
-            for pipe in pipes:
-                await pipe.close()
+    def catch_up(self) -> None:
+        self.on_gap()
 
     # Locks
 
@@ -240,47 +203,3 @@ class Store:
         await self.find_out_if_cluster()
         async for names in survey.scan_names(self.servers, self.layout.glob(kind, pattern)):
             yield [self.layout.key_of(name, kind) for name in names]
-
-    # For the pipes
-
-    async def connect(self, shard: str) -> AbstractConnection:
-        timeout = max(self.reply_timeout, 1.0)
-        connection = await self.servers.connect(shard, timeout)
-        try:
-            async with asyncio.timeout(timeout):
-                await ask(connection, "SCRIPT", "LOAD", script.source())
-                await survey.warn_of_eviction(self.servers, connection)
-        except BaseException:
-            await hang_up(connection)
-            raise
-        return connection
-
-    def header(self) -> list[Any]:
-        return [self.layout.prefix, self._caller, self._process, self.served()]
-
-    def receive(self, notes: list[list[Any]], bodies: list[bytes]) -> None:
-        for note in notes:
-            if note[0] == "call":
-                note[-1] = bodies[note[-1]]
-            self.on_note(note)
-
-    def failed(self, error: Exception) -> Failure:
-        if "hash to the same slot" in str(error):
-            self.servers.cluster = True
-            self._use_a_pipe_per_shard()
-        failure = Failure.of(error, self.servers)
-        log.debug("%s", failure.reason)
-        return failure
-
-    def recovered(self) -> None:
-        self.on_gap()
-
-    def _use_a_pipe_per_shard(self) -> None:
-        shared = self._pipes.get(self.layout.shards[0])
-        self._pipes = {shard: Pipe(self, shard) for shard in self.layout.shards}
-        if shared is not None:
-            for operation in shared.queued:
-                pipe = self._pipes[operation[0][1]]
-                pipe.queued.append(operation)
-                pipe.start()
-            shared.queued.clear()
