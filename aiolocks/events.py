@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 EventName = Literal["acquired", "released", "deferred", "skipped", "lost", "overtaken"]
 
+DeferReason = Literal["busy", "rate_limited", "debounced", "unavailable"]
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -41,6 +43,7 @@ class Deferred(Event):
     delay: float
     waited: float
     holder_job_id: str | None
+    reason: DeferReason = "busy"
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,8 +29,8 @@ def log_event(event: Event) -> None:
     elif isinstance(event, Overtaken):
         log.warning("passed over %r, job %r, in line for %r", event.job, event.job_id, event.key)
     elif isinstance(event, Deferred):
-        text = "deferred %r, job %r, for up to %.1f s: %r is busy"
-        log.info(text, event.job, event.job_id, event.delay, event.key)
+        text = "deferred %r, job %r, for up to %.1f s: %r is %s"
+        log.info(text, event.job, event.job_id, event.delay, event.key, event.reason)
 
 
 class Listeners:

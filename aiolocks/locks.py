@@ -15,6 +15,8 @@ from .jobs.rules import OnBusy, OnDuplicate, Until
 from .leases import operator
 from .leases.core import Core
 from .leases.lease import Lease, Lock, acquire
+from .leases.request import Request
+from .leases.scope import running_task
 from .options import Duration
 from .snapshot import Snapshot
 from .store.layout import Layout
@@ -69,30 +71,30 @@ class Locks:
         It waits in line for at most `wait` (None: without end), and then raises LockBusy. `limit`
         admits that many holders. After `max_hold` the block is cancelled and LockLost is raised.
         """
-        return Lock(
-            self._core,
+        core = self._core
+        wait = wait if wait is None else options.seconds("wait", wait, zero_ok=True)
+        request = Request(
             key,
-            wait if wait is None else options.seconds("wait", wait, zero_ok=True),
+            core.layout.shard(key),
+            core.ttl if ttl is None else options.seconds("ttl", ttl),
             limit if type(limit) is int and limit == 1 else options.holder_limit(limit),
-            self._core.ttl if ttl is None else options.seconds("ttl", ttl),
+            wait != 0,
             max_hold if max_hold is None else options.seconds("max_hold", max_hold),
         )
+        return Lock(core, request, wait)
 
     async def acquire(
         self, key: str, *, ttl: Duration, wait: Duration | None = None, limit: int = 1
     ) -> Lease:
         """A lease for exactly `ttl` that nobody renews, to hand to a job or another process."""
-        return await acquire(
-            self._core,
-            key,
-            options.seconds("ttl", ttl),
-            options.optional_seconds("wait", wait, zero_ok=True),
-            options.holder_limit(limit),
-        )
+        wait = options.optional_seconds("wait", wait, zero_ok=True)
+        ttl, limit = options.seconds("ttl", ttl), options.holder_limit(limit)
+        request = Request(key, self._core.layout.shard(key), ttl, limit, wait != 0, renewed=False)
+        return await acquire(self._core, request, wait)
 
     async def restore(self, key: str, token: str) -> Lease:
         """The lease with this token, in any process. Raises LockLost if it is gone."""
-        return Lease(await operator.restore(self._core, key, token))
+        return Lease(await operator.restore(self._core, key, token), running_task())
 
     async def inspect(self, key: str) -> Snapshot:
         """Who holds a lock or a claim, and how many wait for it."""

@@ -3,11 +3,9 @@
 from datetime import timedelta
 from typing import TypeVar
 
-from .store.layout import MAX_LIMIT
+from .store.layout import LONGEST, MAX_LIMIT
 
 Duration = float | timedelta
-
-_LONGEST = 100 * 365 * 24 * 3600.0
 
 T = TypeVar("T")
 
@@ -17,7 +15,7 @@ def seconds(name: str, value: Duration, *, zero_ok: bool = False) -> float:
         value = value.total_seconds()
     elif isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be seconds or a timedelta, not {value!r}")
-    if not (0 < value <= _LONGEST or (zero_ok and value == 0)):
+    if not (0 < value <= LONGEST or (zero_ok and value == 0)):
         least = "zero or more" if zero_ok else "more than zero"
         raise ValueError(f"{name} must be {least}, and at most 100 years: got {value!r}")
     return float(value)

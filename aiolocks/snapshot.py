@@ -1,7 +1,6 @@
 """What `inspect` and `scan` return."""
 
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +28,3 @@ class Snapshot:
     key: str
     holders: tuple[Holder, ...]
     waiting: int
-
-
-def read_holder(row: list[Any]) -> Holder:
-    token, fence, process, job, job_id, age, time_left = row
-    pid, _, host = process.partition("@")
-    return Holder(
-        token, int(fence), host, int(pid), job or None, job_id or None, age / 1000, time_left / 1000
-    )

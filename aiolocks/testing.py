@@ -10,6 +10,8 @@ from redis.asyncio import Redis, RedisCluster
 from .events import Event, EventName
 from .locks import Locks, core_of
 from .store.layout import Layout
+from .store.link import Link
+from .store.pipe import Decode
 from .store.servers import Servers
 from .store.store import Answer, Store
 from .store.survey import ServerInfo
@@ -60,15 +62,24 @@ def _pointed_at(
         core.point_at(*before)
 
 
-class _NoStore(Store):
-    def __init__(self, servers: Servers, layout: Layout) -> None:
-        super().__init__(servers, layout)
-        self.link.subscriber.start = lambda: None  # type: ignore[method-assign]
-
-    def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
-        answer = self.loop.create_future()
-        answer.set_result(_agree_to(call))
+class _NoLink(Link):
+    def submit(
+        self,
+        operation: Sequence[Any],
+        decode: Decode | None = None,
+        try_for: float = 0,
+        body: bytes | None = None,
+    ) -> Answer[Any]:
+        answer, reply = self.loop.create_future(), _agree_to(operation)
+        answer.set_result(decode(reply) if decode else reply)
         return answer
+
+
+class _NoStore(Store):
+    def _connect(self) -> Link:
+        link = _NoLink(self.servers, self.layout, self)
+        link.subscriber.start = lambda: None  # type: ignore[method-assign]
+        return link
 
     async def describe_servers(self) -> list[ServerInfo]:
         return []
@@ -77,10 +88,12 @@ class _NoStore(Store):
         yield []
 
 
-def _agree_to(call: Sequence[Any]) -> object:
-    match call:
+def _agree_to(operation: Sequence[Any]) -> object:
+    match operation:
         case ["locks.enter", *_]:
             return str(next(_fences))
+        case ["line.sweep" | "calls.take", *_]:
+            return False
         case ["messages.begin", *_]:
             return "first"
         case ["operator.inspect", *_]:

@@ -24,7 +24,7 @@ class Crowd:
     async def run(self, n):
         job = {"id": f"job{n}", "name": "job", "job_id": f"job{n}", "queue": "queue"}
         token, fence = await self.enter(60, job)
-        assert type(fence) is str
+        assert type(fence) is int
         self.store.forget(self.shard, job["id"])
         await self.store.release(self.shard, self.key, token, job["id"])
 

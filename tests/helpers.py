@@ -44,9 +44,9 @@ async def take(locks, key, then=None, **options):
 
 async def subscribed(locks):
     """Waits out the start-up, in which every waiter is told to ask again."""
-    store, gaps = locks._core.runtime().store, []
-    catch_up = store.on_gap
-    store.on_gap = lambda: gaps.append(catch_up())
+    alarms, gaps = locks._core.runtime().alarms, []
+    sweep_all = alarms.sweep_all
+    alarms.sweep_all = lambda: gaps.append(sweep_all())
     await take(locks, "warm-up")
     await until(lambda: gaps)
 

@@ -11,6 +11,7 @@ from ..leases.core import Core
 from ..locks import Locks, core_of
 from ..store import survey
 from ..store.layout import CALLS, LOCK
+from ..store.replies import Busy
 from ..store.store import JobRef, result
 from .text import safe
 
@@ -74,7 +75,11 @@ def _examine(server: survey.ServerInfo) -> Iterator[Finding]:
 
 async def _permissions(core: Core) -> Finding:
     try:
-        await _rehearse(core)
+        if not await _rehearse(core):
+            text = "a second entrant was let into a trial lock, so locks do not exclude here"
+            return Finding(
+                PROBLEM, "exclusion", text, "Use a server that docs/operations.md lists."
+            )
         for endpoint in await survey.primaries(core.servers):
             async with survey.visit(core.servers, endpoint) as ask:
                 await ask("PUBLISH", core.layout.process_channel("doctor"), "[]")
@@ -85,16 +90,18 @@ async def _permissions(core: Core) -> Finding:
     return Finding(OK, "permissions", "a trial lock was taken, waited for and released")
 
 
-async def _rehearse(core: Core) -> None:
+async def _rehearse(core: Core) -> bool:
+    """Whether a second entrant was kept out."""
     store = core.runtime().store
     first, second = store.new_token(), store.new_token()
     key = f"doctor:{first}"
     where, job = (core.layout.shard(key), key), JobRef(id=second, name="doctor", job_id=second)
     await result(store.enter(*where, first, 5, 1, 0, "", None))
-    await result(store.enter(*where, second, 5, 1, 5, "", job))
-    await result(store.inspect(where[0], LOCK, key))
+    entry = await result(store.enter(*where, second, 5, 1, 5, "", job))
+    await result(store.inspect(*where, LOCK))
     for token in (first, second):
         await result(store.release(*where, token, token))
+    return isinstance(entry, Busy)
 
 
 async def _parked_jobs(core: Core) -> AsyncIterator[Finding]:

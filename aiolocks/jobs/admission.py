@@ -10,7 +10,7 @@ from typing import TypeVar
 from ..errors import LockLost
 from ..leases.core import after_fork
 from ..leases.hold import Hold
-from ..leases.scope import Scope, current_scope, enter, innermost, running_task
+from ..leases.scope import TaskScope, ThreadScope, current_scope, running_task
 from .claim import Claim
 from .rules import Job, Overlap, Unique
 
@@ -54,7 +54,7 @@ class Admission:
 
     async def run(self, rule: Rule, body: Callable[[], Awaitable[T]]) -> T:
         hold, outside = self._use(rule)
-        scope = None if hold is None else enter(hold, running_task(), current_scope())
+        scope = None if hold is None else TaskScope(hold, running_task(), current_scope(), None)
         error = None
         try:
             return await body()
@@ -76,7 +76,7 @@ class Admission:
             try:
                 if outermost and not self.open:
                     raise LockLost("the job had ended before its body got a thread")
-                return body() if hold is None else in_thread_scope(hold, body)
+                return body() if hold is None else in_thread_scope(hold, body, lambda: True)
             finally:
                 self._unused.append(rule)
                 _inside.set(outside)
@@ -93,10 +93,8 @@ class Admission:
         return hold, outside
 
 
-def in_thread_scope(hold: Hold, body: Callable[[], T]) -> T:
-    """Nothing can stop a thread, so its scope only makes the lease known."""
-    scope = Scope(hold, threading.current_thread(), current_scope())
-    innermost.set(scope)
+def in_thread_scope(hold: Hold, body: Callable[[], T], inside: Callable[[], bool]) -> T:
+    scope = ThreadScope(hold, inside)
     try:
         outcome = body()
     finally:

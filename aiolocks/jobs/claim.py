@@ -1,10 +1,12 @@
 """The claim of one dispatch of a unique job, from the send to the end of its last try."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
-from ..leases.keeper import Heartbeat
+from ..leases.renewer import Heartbeat
 from ..leases.runtime import Runtime
-from ..snapshot import Holder, read_holder
+from ..snapshot import Holder
+from ..store.replies import Rival
 from ..store.store import Answer, JobRef, result
 from .rules import Unique
 
@@ -22,7 +24,7 @@ class Claim:
         rule: Unique,
         key: str,
         ref: JobRef,
-        keeper: str,
+        owner: str,
         parent: "Claim | None" = None,
     ) -> None:
         """`parent` is the claim of the running job that this dispatch succeeds."""
@@ -34,7 +36,7 @@ class Claim:
         self._runtime = runtime
         self._store = runtime.store
         self._shard = runtime.store.layout.shard(key)
-        self._keeper = keeper
+        self._owner = owner
         self._ttl = 0.0
         self._heartbeat: Heartbeat | None = None
 
@@ -42,36 +44,36 @@ class Claim:
         """Claim the key and keep it alive. Returns the holder if another dispatch has it."""
         self._ttl = ttl
         replaces = self._parent.ref["id"] if self._parent else ""
-        while (reply := await result(self._put(replaces), self.key)) is not True:
-            holder, keeper, queue = read_holder(reply[0]), reply[1], reply[2]
+        while (rival := await result(self._put(replaces), self.key)) is not None:
+            holder, owner, queue = rival
             # A cooldown outlives its job, and one that is being sent is in no queue yet.
-            if self.rule.until == "expired" or keeper == SENDING or not (is_gone and queue):
+            if self.rule.until == "expired" or owner == SENDING or not (is_gone and queue):
                 return holder
             if not await is_gone(holder.job_id or "", queue):
                 return holder
             replaces = holder.token
         self._heartbeat = Heartbeat(
-            self._runtime.keeper, ttl, lambda: self._pass(self._keeper, self._keeper, ttl)
+            self._runtime.renewer, ttl, lambda: self._pass(self._owner, self._owner, ttl)
         )
         return None
 
-    def _put(self, replaces: str) -> Answer:
-        return self._store.claim(self._shard, self.key, self.ref, self._keeper, self._ttl, replaces)
+    def _put(self, replaces: str) -> Answer[Rival | None]:
+        return self._store.claim(self._shard, self.key, self.ref, self._owner, self._ttl, replaces)
 
-    def leave_queued(self, due_in: float) -> Answer:
+    def leave_queued(self, due_in: float) -> Answer[Any]:
         """Nobody renews it from here on: it lasts `unique_for` from when the job is due."""
         return self._end(QUEUED, max(due_in, 0) + self.rule.unique_for)
 
-    def free(self) -> Answer:
+    def free(self) -> Answer[Any]:
         if self._parent is not None and not self._parent.ended:
             self._parent._put(replaces=self.ref["id"])
         return self._end("", 0)
 
-    def _end(self, keeper: str, ttl: float) -> Answer:
+    def _end(self, owner: str, ttl: float) -> Answer[Any]:
         self.ended = True
         if self._heartbeat is not None:
             self._heartbeat.stop()
-        return self._pass(self._keeper if self._ttl else "", keeper, ttl)
+        return self._pass(self._owner if self._ttl else "", owner, ttl)
 
-    def _pass(self, expected: str, keeper: str, ttl: float) -> Answer:
-        return self._store.pass_claim(self._shard, self.key, self.ref["id"], expected, keeper, ttl)
+    def _pass(self, expected: str, owner: str, ttl: float) -> Answer[Any]:
+        return self._store.pass_claim(self._shard, self.key, self.ref["id"], expected, owner, ttl)

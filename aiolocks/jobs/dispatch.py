@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import JobSkipped
-from ..leases.keeper import Heartbeat
+from ..leases.renewer import Heartbeat
 from ..leases.runtime import Runtime, briefly
 from ..store.store import Answer, JobRef, ms, result
 from .admission import admitted
@@ -38,16 +38,16 @@ class Reservation:
         self._place = (runtime.store.layout.shard(key), key, ref["id"])
         self.answer = self._store.reserve(self._place[0], key, ref, SEND_GRACE)
         self._heartbeat = Heartbeat(
-            runtime.keeper, SEND_GRACE, lambda: self._store.expect(*self._place, SEND_GRACE)
+            runtime.renewer, SEND_GRACE, lambda: self._store.expect(*self._place, SEND_GRACE)
         )
 
-    def leave_queued(self, due_in: float) -> Answer:
+    def leave_queued(self, due_in: float) -> Answer[Any]:
         self._heartbeat.stop()
         return self._store.expect(*self._place, 0)
 
-    def free(self) -> Answer:
+    def free(self) -> Answer[Any]:
         self._heartbeat.stop()
-        return self._store.release(*self._place, place=self._place[2])
+        return self._store.release(*self._place, waiter_id=self._place[2])
 
 
 @dataclass(slots=True)
@@ -85,7 +85,7 @@ class Dispatch:
                 and job.overlap.order_timeout
                 and not (self.delay > 0 and self.held_back)
             ):
-                ordered = ref | JobRef(patience=ms(job.overlap.order_timeout))
+                ordered = ref | JobRef(order_timeout=ms(job.overlap.order_timeout))
                 taken.append(reservation := Reservation(runtime, stamp.lock, ordered))
                 await result(reservation.answer, stamp.lock)
             sent = await put()

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, NamedTuple
 
 from ..leases.runtime import Runtime
+from ..store.replies import Call
 from ..store.store import Answer
 from ..timer import Timer
 
@@ -12,17 +12,6 @@ POLL_EVERY = 1.0
 SHARE_AFTER = 0.1
 ROOM = 64
 TAKE_AT_ONCE = 8
-
-
-class Call(NamedTuple):
-    """`body` is the parked message, or the note that was left for a job in its own queue."""
-
-    shard: str
-    id: str
-    key: str
-    place: str
-    job_id: str
-    body: bytes
 
 
 class Inbox:
@@ -37,10 +26,10 @@ class Inbox:
         self._saturated = False
         self._behind = False
         self._closed = False
-        self._polling: Answer | None = None
+        self._polling: Answer[float | None] | None = None
         self._poll_timer = Timer(self._poll)
         self._share_timer = Timer(self._check_progress)
-        runtime.serve([*runtime.inboxes, (queue, self)])
+        runtime.serve([*runtime.inboxes, self])
         self.look_in(0)
 
     def __len__(self) -> int:
@@ -62,7 +51,7 @@ class Inbox:
         if self._closed:
             return
         self._closed = True
-        self._runtime.serve([each for each in self._runtime.inboxes if each[1] is not self])
+        self._runtime.serve([each for each in self._runtime.inboxes if each is not self])
         self._poll_timer.cancel()
         self._share_timer.cancel()
         self._share()
@@ -84,8 +73,7 @@ class Inbox:
             self._polling = self._store.take(each, self.queue, TAKE_AT_ONCE)
             self._polling.add_done_callback(self._taken)
 
-    def receive(self, *fields: Any) -> None:
-        call = Call(*fields)
+    def receive(self, call: Call) -> None:
         self._calls[call.id] = call, monotonic()
         self._share_timer.fire_within(SHARE_AFTER)
         self._on_call()
@@ -96,10 +84,10 @@ class Inbox:
             self._runtime.alarms.sweep_all()
             self.ring(None)
 
-    def _taken(self, answer: Answer) -> None:
-        if type(due := answer.result()) is int:
+    def _taken(self, answer: Answer[float | None]) -> None:
+        if isinstance(due := answer.result(), float):
             self._behind = self._behind or due == 0
-            self.look_in(due / 1000)
+            self.look_in(due)
 
     def _check_progress(self) -> None:
         if self._calls and not self._saturated:

@@ -5,16 +5,19 @@ import logging
 from functools import cache, partial
 from math import inf
 from time import monotonic, time
+from typing import Any
 
 from ..errors import JobSkipped, LockBusy, LockUnavailable
 from ..events import Deferred
+from ..leases.acquire import Acquisition
 from ..leases.hold import Hold
-from ..leases.keeper import Heartbeat
+from ..leases.renewer import Heartbeat
+from ..leases.request import Request
 from ..leases.runtime import briefly
 from ..leases.scope import Scope, innermost, running_task
-from ..leases.waiter import Place, Waiter
 from ..snapshot import Holder
 from ..store.layout import MAX_MESSAGE_BYTES
+from ..store.replies import Busy
 from ..store.store import Answer, JobRef, ms, result
 from .admission import Admission, admitted
 from .backoff import Backoff, delay_in_line
@@ -34,9 +37,9 @@ RETRY_PAUSE = 0.5
 
 class Run:
     parked = False  # Redis has the job now
-    _waiter: Waiter | None = None
+    _acquisition: Acquisition | None = None
     _heartbeat: Heartbeat | None = None
-    _place = Place(1, False, None)
+    _busy: Busy | None = None
     _delay = 0.0
 
     def __init__(self, job: Job, delivery: Delivery) -> None:
@@ -53,6 +56,8 @@ class Run:
         self._shard = job.core.layout.shard(stamp.lock or stamp.claim)
         self.token = self._store.new_token()
         self._ref = JobRef(id=stamp.dispatch, name=job.name, job_id=stamp.job_id)
+        if stamp.parked or stamp.ticket:
+            self._ref["resumed"] = True
         if delivery.queue:
             self._ref["queue"] = delivery.queue
 
@@ -68,7 +73,7 @@ class Run:
                     return outcome
             except LockUnavailable as error:
                 log.debug("job %r counts as blocked: %s", self._stamp.job_id, error)
-                self.parked = self._was_parked
+                self.parked, self._busy = self._was_parked, None
                 self._count_block(f"nobody that we can see ({error})")
                 await asyncio.sleep(min(self._delay, _or_else(self._delivery.stay, 1.0)))
             self._let_go(again=True, due_in=self._delay)
@@ -79,7 +84,7 @@ class Run:
             self.parked = False
             await asyncio.sleep(RETRY_PAUSE)
 
-    def end(self, again: bool, due_in: float = 0.0, abandoned: bool = False) -> list[Answer]:
+    def end(self, again: bool, due_in: float = 0.0, abandoned: bool = False) -> list[Answer[Any]]:
         """Release the lock, and the claim too unless the job will run `again`.
 
         `abandoned`: the framework stopped waiting for the body, which a sync one survives.
@@ -94,7 +99,7 @@ class Run:
             return []
         return self._let_go(again, due_in)
 
-    def close(self, ran: bool, interrupted: bool = False) -> Answer | None:
+    def close(self, ran: bool, interrupted: bool = False) -> Answer[Any] | None:
         """The framework is done with the message. If it `ran`, no copy of it has to.
 
         Unless the worker was `interrupted`, a parked message that nobody acknowledged fares as it
@@ -121,8 +126,6 @@ class Run:
             if (hold := await self._take_lock(self.job.overlap)) is None:
                 return None
             self.admission.hold = hold
-            hold.keep(self._runtime, self.job.overlap.max_hold)
-            hold.announce(self._waited())
             innermost.set(Scope(hold, running_task(), None))
         claim = self.admission.claim
         if claim is not None and claim.rule.until == "started":
@@ -132,7 +135,7 @@ class Run:
     async def _begin(self) -> str:
         running = (self._shard, self._delivery.message_id, self.token, self._ttl)
         self._heartbeat = Heartbeat(
-            self._runtime.keeper, self._ttl, partial(self._store.go_on, *running)
+            self._runtime.renewer, self._ttl, partial(self._store.renew_marker, *running)
         )
         state: str = await result(self._store.begin(*running, self._was_parked))
         return state
@@ -169,15 +172,15 @@ class Run:
     async def _take_lock(self, rule: Overlap) -> Hold | None:
         stamp, delivery, ref = self._stamp, self._delivery, self._ref
         if rule.order_timeout is not None:
-            ref = ref | JobRef(patience=ms(rule.order_timeout), stays_queued=delivery.stays_queued)
-        waiter = Waiter(
-            self._core, self._runtime, self._shard, stamp.lock, self._ttl, rule.limit, ref
-        )
-        self._waiter, waiter.ticket = waiter, stamp.ticket
-        # A body in a process pool asks Redis for its lease, and could get there before we do.
-        waiter.may_inherit = not self.job.is_sync
-        while (hold := await waiter.enter(rule.on_busy == "defer")) is None:
-            self._place = place = waiter.place
+            ref = ref | JobRef(
+                order_timeout=ms(rule.order_timeout), stays_queued=delivery.stays_queued
+            )
+        joins = rule.on_busy == "defer"
+        request = Request(stamp.lock, self._shard, self._ttl, rule.limit, joins, rule.max_hold, ref)
+        self._acquisition = acquisition = Acquisition(self._core, request, stamp.ticket)
+        waiter = acquisition.waiter
+        while not await acquisition.attempt():
+            self._busy = place = waiter.busy
             if rule.on_busy == "skip":
                 raise self._skip(stamp.lock, "busy", place.holder or place.held_by)
             stamp.ticket = waiter.ticket
@@ -189,7 +192,7 @@ class Run:
                 body, stay = None, _or_else(delivery.stay, inf)
                 if delivery.stay is None:
                     self._announce_deferral()
-            if stay and (hold := await waiter.wait(monotonic() + min(stay, self._time_left()))):
+            if stay and await acquisition.wait(monotonic() + min(stay, self._time_left())):
                 break
             if self._time_left() <= 0:
                 continue  # one last try
@@ -198,10 +201,10 @@ class Run:
             park = (waiter.token, ref, delivery.message_id, self._delay, body)
             if await result(self._store.park(self._shard, stamp.lock, *park), stamp.lock):
                 waiter.forget()
-                self._waiter, self.parked = None, True
+                self._acquisition, self.parked = None, True
                 return None
-        self._waiter = None
-        return hold
+        self._acquisition = None
+        return acquisition.begin(self._waited())
 
     def _count_block(self, held_by: str) -> None:
         """Choose the delay, or raise LockBusy if the job has waited as long as it may."""
@@ -213,7 +216,10 @@ class Run:
             self.parked = False
             raise LockBusy(message, stamp.lock, held_by)
         backoff = rule.backoff if rule else Backoff()
-        self._delay = min(delay_in_line(backoff, stamp.times_blocked, self._place.position), left)
+        self._delay = min(
+            delay_in_line(backoff, stamp.times_blocked, self._busy.position if self._busy else 1),
+            left,
+        )
 
     def _waited(self) -> float:
         since = self._stamp.blocked_since
@@ -224,10 +230,15 @@ class Run:
         return inf if rule is None or rule.max_wait is None else rule.max_wait - self._waited()
 
     def _announce_deferral(self) -> None:
-        stamp, holder = self._stamp, self._place.holder
-        details = (self._delay, self._waited(), holder.job_id if holder else None)
+        stamp, holder = self._stamp, self._busy and self._busy.holder
+        details = (
+            self._delay,
+            self._waited(),
+            holder.job_id if holder else None,
+            "busy" if self._busy else "unavailable",
+        )
         self._core.listeners.emit(
-            Deferred(stamp.lock or stamp.claim, self.job.name, stamp.job_id, *details)
+            Deferred(stamp.lock or stamp.claim, self.job.name, stamp.job_id, *details)  # type: ignore[arg-type]
         )
 
     def _skip(self, key: str, reason: Reason, holder: Holder | str) -> JobSkipped:
@@ -239,10 +250,10 @@ class Run:
         if (answer := self.close(ran=False, interrupted=True)) is not None and not self.parked:
             await briefly(answer)
 
-    def _let_go(self, again: bool, due_in: float) -> list[Answer]:
+    def _let_go(self, again: bool, due_in: float) -> list[Answer[Any]]:
         admission, answers = self.admission, []
-        claim, hold, waiter = admission.claim, admission.hold, self._waiter
-        admission.claim = self._waiter = None
+        claim, hold, waiter = admission.claim, admission.hold, self._acquisition
+        admission.claim = self._acquisition = None
         if claim is not None and not claim.ended:
             answers.append(claim.leave_queued(due_in) if again else claim.free())
         if hold is not None and not hold.ended:

@@ -2,19 +2,20 @@
 
 import asyncio
 import json
-import os
 import threading
-from collections.abc import Callable, Coroutine
-from contextvars import Context
-from math import inf
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from ..errors import LockUnavailable
 from ..leases import operator
+from ..leases.acquire import Acquisition
 from ..leases.core import Core
 from ..leases.hold import Hold
-from ..leases.waiter import Waiter
+from ..leases.request import Request
+from ..leases.threads import Errand
 from .admission import Admission, admitted
 from .rules import Rules
 
@@ -24,48 +25,26 @@ T = TypeVar("T")
 PASS = "_aiolocks_pass"
 
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by pid, since a fork has none of the threads
-
-
-def _background_loop() -> asyncio.AbstractEventLoop:
-    pid = os.getpid()
-    if pid not in _loops:
-        loop = asyncio.new_event_loop()
-        if _loops.setdefault(pid, loop) is loop:
-            threading.Thread(target=loop.run_forever, name="aiolocks", daemon=True).start()
-        else:
-            loop.close()  # another thread was first
-    return _loops[pid]
-
-
-def block_on(work: Coroutine[Any, Any, T]) -> T:
-    """Run this on a loop of our own, which goes on renewing while the caller's thread is busy."""
-    future = Context().run(asyncio.run_coroutine_threadsafe, work, _background_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
 def write_pass(admission: Admission, name: str) -> str:
     hold, admission.in_child = admission.hold, True
-    left = hold.stop_at - monotonic() if hold else inf
-    return json.dumps([name, hold.key if hold else "", hold and hold.token, left])
+    lease = hold and (hold.key, hold.token, hold.request.max_hold)
+    return json.dumps([name, lease])
 
 
 def run_with_pass(rules: Rules, text: str, call: Callable[[], T]) -> T:
     """Run a body that a worker has sent to its process pool, and let it see when that ends."""
-    name, key, token, left = json.loads(text)
+    name, lease = json.loads(text)
     admission = Admission(rules.overlap, rules.unique)
-    running = block_on(_mark_running(rules.core, name))
-    reset = admitted.set(admission)
-    try:
-        if key:
-            admission.hold = block_on(_follow(rules.core, key, token, left))
+    with (inside := threading.Lock()), ExitStack() as stack:
+        running = Errand(partial(_mark_running, rules.core, name), Hold.release, inside.locked)
+        running.start()
+        stack.callback(running.finish)
+        if lease:
+            following = Errand(partial(_follow, rules.core, *lease), _stop_following, inside.locked)
+            admission.hold = following.start()
+            stack.callback(following.finish)
+        stack.callback(admitted.reset, admitted.set(admission))
         return call()
-    finally:
-        admitted.reset(reset)
-        block_on(_stop_following(admission.hold, running))
 
 
 async def outlast_body(core: Core, admission: Admission, name: str, end: Callable[[], Any]) -> None:
@@ -85,23 +64,17 @@ async def outlast_body(core: Core, admission: Admission, name: str, end: Callabl
 
 async def _mark_running(core: Core, name: str) -> Hold:
     # A body in another process holds this second lock while it runs, and checks its lease under it.
-    key, runtime = f"sync-body:{name}", core.runtime()
-    waiter = Waiter(core, runtime, core.layout.shard(key), key, core.ttl, 1)
-    hold = await waiter.win(None)
-    hold.quiet = True
-    hold.keep(runtime, None)
+    key = f"sync-body:{name}"
+    request = Request(key, core.layout.shard(key), core.ttl, silent=True)
+    return await Acquisition(core, request).win(None)
+
+
+async def _follow(core: Core, key: str, token: str, max_hold: float | None) -> Hold:
+    asked = monotonic()
+    hold = await operator.restore(core, key, token, max_hold, silent=True)  # the worker reports
+    hold.keep_alive(core.runtime(), asked)
     return hold
 
 
-async def _follow(core: Core, key: str, token: str, left: float) -> Hold:
-    hold = await operator.restore(core, key, token)
-    hold.quiet = True  # the worker reports on it
-    hold.keep(core.runtime(), monotonic() - hold.since + left)
-    return hold
-
-
-async def _stop_following(hold: Hold | None, running: Hold) -> None:
-    if hold is not None:
-        hold.stop_keeping()
-        hold.ended = True
-    await running.release()
+async def _stop_following(hold: Hold) -> None:
+    hold.disown()

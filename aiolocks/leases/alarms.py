@@ -15,8 +15,8 @@ class Alarms:
         self._wanted = wanted
         self._timers = {shard: Timer(partial(self._ring, shard)) for shard in store.layout.shards}
 
-    def set(self, shard: str, milliseconds: float) -> None:
-        self._timers[shard].fire_within(milliseconds / 1000 + 0.002)
+    def set(self, shard: str, seconds: float) -> None:
+        self._timers[shard].fire_within(seconds + 0.002)
 
     def sweep_all(self) -> None:
         for shard in self._store.layout.shards:
@@ -34,6 +34,6 @@ class Alarms:
     def _sweep(self, shard: str) -> None:
         self._store.sweep(shard).add_done_callback(partial(self._swept, shard))
 
-    def _swept(self, shard: str, answer: Answer) -> None:
-        if type(due := answer.result()) is int:
+    def _swept(self, shard: str, answer: Answer[float | None]) -> None:
+        if isinstance(due := answer.result(), float):
             self.set(shard, due)

@@ -58,7 +58,7 @@ class Core:
     def _start(self, loop: asyncio.AbstractEventLoop) -> Runtime:
         for dead in [each for each in list(self.runtimes) if each.is_closed()]:
             self._closers.pop(self.runtimes.pop(dead), None)
-        runtime = Runtime(self.store_class(self.servers, self.layout), self.listeners)
+        runtime = Runtime(self.store_class, self.servers, self.layout, self.listeners)
         self.runtimes[loop] = runtime
         self._closers[runtime] = closer = self._close_with_loop(runtime)
         with suppress(StopIteration):

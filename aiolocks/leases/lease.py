@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Coroutine
+from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -9,10 +10,18 @@ from .. import options
 from ..errors import LockError
 from ..options import Duration
 from ..store.store import result
+from .acquire import Acquisition
 from .core import Core
 from .hold import Hold
-from .scope import Scope, current_scope, enter, leave, refuse_reentry, running_task
-from .waiter import Waiter
+from .request import Request
+from .scope import (
+    TaskScope,
+    current_scope,
+    leave,
+    refuse_reentry,
+    running_task,
+    task_of_this_thread,
+)
 
 T = TypeVar("T")
 
@@ -20,10 +29,11 @@ T = TypeVar("T")
 class Lease:
     """One acquisition of a lock. As an `async with` block, it is renewed and then released."""
 
-    __slots__ = ("_hold", "_scope")
+    __slots__ = ("_hold", "_maker", "_scope")
 
-    def __init__(self, hold: Hold) -> None:
+    def __init__(self, hold: Hold, maker: "asyncio.Task[Any] | None" = None) -> None:
         self._hold = hold
+        self._maker = maker
 
     @property
     def key(self) -> str:
@@ -49,22 +59,24 @@ class Lease:
         await self._where_it_is_kept(self._renew(options.seconds("ttl", ttl), exactly=True))
 
     async def release(self) -> bool:
-        """Give the lock back, and say whether it was still held."""
+        """Give the lock back, and say whether Redis has freed it and it was still held."""
         return await self._where_it_is_kept(self._hold.release())
 
     async def __aenter__(self) -> Self:
         hold, task = self._hold, running_task()
         outer = current_scope()
         refuse_reentry(outer, hold.core, hold.key, task)
-        if hold.on_loss is not None:
+        if hold.watched:
             raise RuntimeError(f"the lease on {hold.key!r} is already in an `async with` block")
+        sent = monotonic()
         try:
-            await self._renew(hold.ttl, exactly=False)
+            await self._renew(hold.request.ttl, exactly=False)
         except asyncio.CancelledError:
             hold.let_go()
             raise
-        hold.keep(hold.core.runtime(), None)
-        self._scope = enter(hold, task, outer)
+        hold.stop_renewing()
+        hold.keep_alive(hold.core.runtime(), sent)
+        self._scope = TaskScope(hold, task, outer, self._maker)
         return self
 
     async def __aexit__(
@@ -77,7 +89,7 @@ class Lease:
 
     def _where_it_is_kept(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         # Sync code reaches a lease through an event loop of its own.
-        loop = self._hold.loop
+        loop = renewal.runtime.store.loop if (renewal := self._hold.renewal) else None
         if loop is None or loop is asyncio.get_running_loop():
             return work
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
@@ -91,36 +103,21 @@ class Lease:
 class Lock:
     """What `Locks.lock` returns. Each `async with` on it is an acquisition of its own."""
 
-    __slots__ = ("_core", "_key", "_limit", "_max_hold", "_scopes", "_shard", "_ttl", "_wait")
+    __slots__ = ("_core", "_maker", "_request", "_scopes", "_wait")
 
-    def __init__(
-        self,
-        core: Core,
-        key: str,
-        wait: float | None,
-        limit: int,
-        ttl: float,
-        max_hold: float | None,
-    ) -> None:
+    def __init__(self, core: Core, request: Request, wait: float | None) -> None:
         self._core = core
-        self._shard = core.layout.shard(key)
-        self._key = key
+        self._request = request
         self._wait = wait
-        self._limit = limit
-        self._ttl = ttl
-        self._max_hold = max_hold
-        self._scopes: list[Scope] = []
+        self._maker = task_of_this_thread()
+        self._scopes: list[TaskScope] = []
 
     async def __aenter__(self) -> Lease:
         core, task, outer = self._core, running_task(), current_scope()
         if outer is not None:
-            refuse_reentry(outer, core, self._key, task, self._wait)
-        runtime = core.runtime()
-        waiter = Waiter(core, runtime, self._shard, self._key, self._ttl, self._limit)
-        hold = await waiter.win(self._wait)
-        hold.keep(runtime, self._max_hold)
-        hold.announce(hold.since - waiter.began)
-        self._scopes.append(enter(hold, task, outer))
+            refuse_reentry(outer, core, self._request.key, task, self._wait)
+        hold = await Acquisition(core, self._request).win(self._wait)
+        self._scopes.append(TaskScope(hold, task, outer, self._maker))
         return Lease(hold)
 
     def __aexit__(
@@ -133,14 +130,9 @@ class Lock:
         return leave(scopes.pop(index), error)
 
 
-async def acquire(core: Core, key: str, ttl: float, wait: float | None, limit: int) -> Lease:
-    refuse_reentry(current_scope(), core, key, running_task(), wait)
-    waiter = Waiter(core, core.runtime(), core.layout.shard(key), key, ttl, limit)
-    waiter.stay = min(max(ttl, 1.0), core.ttl)  # a dead waiter must not be granted a long lease
-    waiter.exact = True
-    hold = await waiter.win(wait)
-    hold.announce(hold.since - waiter.began)
-    return Lease(hold)
+async def acquire(core: Core, request: Request, wait: float | None) -> Lease:
+    refuse_reentry(current_scope(), core, request.key, running_task(), wait)
+    return Lease(await Acquisition(core, request).win(wait), running_task())
 
 
 def current_lease() -> Lease:

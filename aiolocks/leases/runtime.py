@@ -1,4 +1,4 @@
-"""What a `Locks` has running in one event loop, and where each note from Redis goes."""
+"""What a `Locks` has running in one event loop, and where each notice from Redis goes."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -8,45 +8,52 @@ import anyio
 
 from ..events import Overtaken
 from ..listeners import Listeners
+from ..store.layout import Layout
 from ..store.link import FLUSH_TIMEOUT
-from ..store.store import Answer, Store
+from ..store.replies import Call
+from ..store.servers import Servers
+from ..store.store import Store
 from .alarms import Alarms
-from .keeper import Keeper
+from .renewer import Renewer
 
 CLEAN_UP_TIMEOUT = 0.25
 
 
 class Waiting(Protocol):
-    def wake(self, fence: int | None) -> None: ...
+    def granted(self, fence: int) -> None: ...
+    def ask_again(self) -> None: ...
 
 
 class Serving(Protocol):
+    queue: str
+
     @property
     def has_room(self) -> bool: ...
     def ring(self, shard: str | None) -> None: ...
-    def receive(self, *call: Any) -> None: ...
+    def receive(self, call: Call) -> None: ...
 
 
 class Runtime:
-    def __init__(self, store: Store, listeners: Listeners) -> None:
-        self.store = store
+    def __init__(
+        self, store_class: type[Store], servers: Servers, layout: Layout, listeners: Listeners
+    ) -> None:
         self.listeners = listeners
-        self.keeper = Keeper()
+        self.renewer = Renewer()
         self.waiters: dict[str, Waiting] = {}
-        self.inboxes: list[tuple[str, Serving]] = []
-        self.alarms = Alarms(store, lambda: bool(self.waiters or self.inboxes))
+        self.inboxes: list[Serving] = []
+        self.store = store_class(servers, layout, self)
+        self.alarms = Alarms(self.store, lambda: bool(self.waiters or self.inboxes))
         self._tasks: set[asyncio.Task[None]] = set()
-        store.on_note = self._route
-        store.on_gap = self._catch_up
-        store.served = lambda: [queue for queue, inbox in self.inboxes if inbox.has_room]
+        self._closed = False
 
     @property
     def in_use(self) -> bool:
-        return bool(self.waiters or self.inboxes or self.keeper.kept)
+        return bool(self.waiters or self.inboxes or self.renewer.kept)
 
-    def serve(self, inboxes: list[tuple[str, Serving]]) -> None:
+    def serve(self, inboxes: list[Serving]) -> None:
         self.inboxes = inboxes
-        self.store.link.subscriber.listen_to(self.store.layout.queue_channel(q) for q, _ in inboxes)
+        channels = (self.store.layout.queue_channel(inbox.queue) for inbox in inboxes)
+        self.store.link.subscriber.listen_to(channels)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         """Run a clean-up that must not depend on the task that needs it."""
@@ -61,45 +68,57 @@ class Runtime:
         await self.store.link.flush()
 
     async def close(self) -> None:
-        self.store.on_gap = lambda: None
-        self.keeper.stop()
+        self._closed = True
+        self.renewer.stop()
         try:
             await self.store.link.close()
         finally:
             self.alarms.stop()
         await self.listeners.drain(timeout=1.0)
 
-    def _route(self, note: list[Any]) -> None:
-        match note:
-            case ["grant", token, fence] if token in self.waiters:
-                self.waiters[token].wake(int(fence))
-            case ["call", queue, *call]:
-                # A call that nobody takes comes due again.
-                if served := [inbox for name, inbox in self.inboxes if name == queue]:
-                    max(served, key=lambda inbox: inbox.has_room).receive(*call)
-            case ["ring", queue, shard]:
-                for name, inbox in self.inboxes:
-                    if name == queue:
-                        inbox.ring(shard)
-            case ["alarm", shard, milliseconds]:
-                self.alarms.set(shard, milliseconds)
-            case ["lost", token]:
-                loser: Any = self.waiters.get(token) or self.keeper.kept.get(token)
-                if loser is not None:
-                    loser.lose("taken")
-            case ["overtaken", key, job, job_id]:
-                self.listeners.emit(Overtaken(key, job, job_id))
+    # For the store
 
-    def _catch_up(self) -> None:
+    def served_queues(self) -> list[str]:
+        return [inbox.queue for inbox in self.inboxes if inbox.has_room]
+
+    def granted(self, token: str, fence: int) -> None:
+        if (waiter := self.waiters.get(token)) is not None:
+            waiter.granted(fence)
+
+    def taken(self, token: str) -> None:
+        if (waiter := self.waiters.get(token)) is not None:
+            waiter.ask_again()
+        for item in list(self.renewer.kept):
+            item.taken(token)
+
+    def line_due(self, shard: str, seconds: float) -> None:
+        self.alarms.set(shard, seconds)
+
+    def call_due(self, queue: str, shard: str) -> None:
+        for inbox in self.inboxes:
+            if inbox.queue == queue:
+                inbox.ring(shard)
+
+    def called(self, call: Call) -> None:
+        # A call that nobody takes comes due again.
+        if served := [inbox for inbox in self.inboxes if inbox.queue == call.queue]:
+            max(served, key=lambda inbox: inbox.has_room).receive(call)
+
+    def overtaken(self, key: str, job: str, job_id: str) -> None:
+        self.listeners.emit(Overtaken(key, job, job_id))
+
+    def catch_up(self) -> None:
+        if self._closed:
+            return
         for waiter in self.waiters.values():
-            waiter.wake(None)
-        for _, inbox in self.inboxes:
+            waiter.ask_again()
+        for inbox in self.inboxes:
             inbox.ring(None)
-        self.keeper.tend_all()
+        self.renewer.tend_all()
         self.alarms.sweep_all()
 
 
-async def briefly(answer: Answer) -> None:
+async def briefly(clean_up: "asyncio.Future[Any]") -> None:
     """Wait a moment for a clean-up while unwinding. It goes ahead whether or not we wait."""
     with anyio.CancelScope(shield=True):
-        await asyncio.wait([answer], timeout=CLEAN_UP_TIMEOUT)
+        await asyncio.wait([clean_up], timeout=CLEAN_UP_TIMEOUT)

@@ -1,15 +1,18 @@
 """The code that a lease covers: which leases it is inside, and stopping it when one is lost."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, cast
 
-from ..errors import LockReentry
+from ..errors import LockReentry, LockUnavailable
 from .core import Core, after_fork
 from .hold import Hold
 from .runtime import briefly
+
+Task = asyncio.Task[Any]
 
 innermost: "ContextVar[Scope | None]" = ContextVar("aiolocks_scope", default=None)
 after_fork(lambda: innermost.set(None))
@@ -18,40 +21,81 @@ after_fork(lambda: innermost.set(None))
 class Scope:
     """`owner` is the task or thread that runs the code. Tasks that it starts only inherit it."""
 
-    __slots__ = ("_cancelled", "_cancelling", "_task", "hold", "outer", "owner")
+    __slots__ = ("hold", "outer", "owner")
 
     def __init__(self, hold: Hold, owner: object, outer: "Scope | None") -> None:
         self.hold = hold
         self.owner = owner
         self.outer = outer
 
-    def stop_on_loss(self, task: "asyncio.Task[Any]") -> None:
-        self._task = task
-        self._cancelled = False
-        self._cancelling = task.cancelling()
-        self.hold.on_loss = self._cancel
-
-    def was_stopped(self, error: BaseException | None) -> bool:
-        """End `stop_on_loss`. True if the code ended by our cancellation and nobody else's."""
-        self.hold.on_loss = None
-        if not self._cancelled:
-            return False
-        alone = self._task.uncancel() <= self._cancelling
-        return alone and (error is None or isinstance(error, asyncio.CancelledError))
+    @property
+    def is_open(self) -> bool:
+        return not self.hold.ended
 
     def close(self) -> None:
         if innermost.get() is self:
             innermost.set(self.outer)
 
+
+class TaskScope(Scope):
+    """A scope whose code is cancelled if the lease is lost."""
+
+    __slots__ = ("_cancelled", "_tasks")
+
+    def __init__(self, hold: Hold, task: Task, outer: Scope | None, maker: Task | None) -> None:
+        """`maker` built the block. `gather` and `wait_for` enter a block in a task of their own,
+        which then ends, and the code that the lease covers goes on in the maker."""
+        self.hold, self.owner, self.outer = hold, task, outer
+        self._tasks = [(task, task.cancelling())]  # with the cancellations that are not ours
+        if maker is not None and maker is not task:
+            self._tasks.append((maker, maker.cancelling()))
+        self._cancelled: tuple[Task, int] | None = None
+        hold.watch(self._cancel)
+        innermost.set(self)
+
+    def was_stopped(self, error: BaseException | None) -> bool:
+        """Stop watching. True if the code ended by our cancellation and nobody else's."""
+        self.hold.watch(None)
+        if self._cancelled is None:
+            return False
+        task, cancelling = self._cancelled
+        alone = task.uncancel() <= cancelling
+        return alone and (error is None or isinstance(error, asyncio.CancelledError))
+
     def _cancel(self) -> None:
-        self._cancelled = self._task.cancel(f"lost the lock {self.hold.key!r}")
+        for task, cancelling in self._tasks:
+            if task.cancel(f"lost the lock {self.hold.key!r}"):
+                self._cancelled = task, cancelling
+                return
+
+
+class ThreadScope(Scope):
+    """Nothing can stop a thread, so its scope only makes the lease known.
+
+    `inside` tells whether the thread is still there, since an interrupt can keep it from closing.
+    """
+
+    __slots__ = ("_inside",)
+
+    def __init__(self, hold: Hold, inside: Callable[[], bool]) -> None:
+        super().__init__(hold, threading.current_thread(), current_scope())
+        self._inside = inside
+        innermost.set(self)
+
+    @property
+    def is_open(self) -> bool:
+        return not self.hold.ended and self._inside()
 
 
 def current_scope() -> Scope | None:
     scope = innermost.get()
-    while scope is not None and scope.hold.ended:
+    while scope is not None and not scope.is_open:
         scope = scope.outer
     return scope
+
+
+def task_of_this_thread() -> Task | None:
+    return asyncio.current_task() if asyncio._get_running_loop() else None
 
 
 def refuse_reentry(
@@ -60,7 +104,7 @@ def refuse_reentry(
     """Another Locks on the same server counts as a rival, unless waiting for it could never end."""
     while scope is not None:
         hold = scope.hold
-        ours = hold.key == key and scope.owner is owner and not hold.ended
+        ours = hold.key == key and scope.owner is owner and scope.is_open
         if ours and (hold.core is core or (wait is None and hold.core.identity == core.identity)):
             holder = f"this task (fence {hold.fence})"
             message = f"the lock {key!r} is already held by {holder}, which would wait for itself"
@@ -72,23 +116,18 @@ def refuse_reentry(
 running_task = cast("Callable[[], asyncio.Task[Any]]", asyncio.current_task)
 
 
-def enter(hold: Hold, task: "asyncio.Task[Any]", outer: Scope | None) -> Scope:
-    """Put the task under the lease."""
-    scope = Scope(hold, task, outer)
-    scope.stop_on_loss(task)
-    innermost.set(scope)
-    return scope
-
-
-async def leave(scope: Scope, error: BaseException | None) -> None:
+async def leave(scope: TaskScope, error: BaseException | None) -> None:
     """End an `async with` block: release, and raise LockLost if the lease did not last."""
     hold = scope.hold
     stopped = scope.was_stopped(error)
     scope.close()
     if hold.ended:
         pass
-    elif error is None or isinstance(error, Exception):
+    elif error is None:
         await hold.release()
+    elif isinstance(error, Exception):
+        with suppress(LockUnavailable):  # the block's own error goes first
+            await hold.release()
     elif isinstance(error, GeneratorExit):  # there may be no loop left to wait on
         with suppress(RuntimeError):
             hold.let_go()

@@ -17,7 +17,7 @@ class Instrument(NamedTuple):
 WAIT = Instrument("wait", "Time from asking for a lock to holding it")
 HOLD = Instrument("hold", "Time for which a lock was held")
 SKIPS = Instrument("skips", "Jobs dropped, as duplicates or as busy", ("job_name", "reason"))
-DEFERRALS = Instrument("deferrals", "Times that a blocked job was put back")
+DEFERRALS = Instrument("deferrals", "Times that a blocked job was put back", ("job_name", "reason"))
 LOSSES = Instrument("losses", "Locks lost by their holders", ("job_name", "reason"))
 OVERTAKES = Instrument("overtakes", "Ordered jobs that were passed over")
 
@@ -33,5 +33,7 @@ def readings(event: Event) -> Iterator[tuple[Instrument, float, dict[str, str]]]
         yield HOLD, event.held, job
     if isinstance(event, Skipped | Lost):
         yield (LOSSES if isinstance(event, Lost) else SKIPS), 1, job | {"reason": event.reason}
-    if isinstance(event, Deferred | Overtaken):
-        yield (DEFERRALS if isinstance(event, Deferred) else OVERTAKES), 1, job
+    if isinstance(event, Deferred):
+        yield DEFERRALS, 1, job | {"reason": event.reason}
+    if isinstance(event, Overtaken):
+        yield OVERTAKES, 1, job

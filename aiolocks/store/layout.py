@@ -7,6 +7,7 @@ FORMAT_VERSION = 1
 MAX_KEY_BYTES = 1024
 MAX_MESSAGE_BYTES = 256 * 1024
 MAX_LIMIT = 1000
+LONGEST = 100 * 365 * 24 * 3600.0  # in seconds
 
 LOCK = "lock:"
 CLAIM = "claim:"

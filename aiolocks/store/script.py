@@ -1,4 +1,4 @@
-"""The state machine: the Lua files, joined into the one script that every call runs."""
+"""The state machine: the Lua files, joined into the one script that every batch runs."""
 
 from functools import cache
 from hashlib import sha1
@@ -10,7 +10,7 @@ _FOLDER = Path(__file__).with_name("lua")
 @cache
 def source() -> bytes:
     files = {path.stem: path.read_text("utf-8") for path in sorted(_FOLDER.glob("*.lua"))}
-    first, last = [files.pop("call"), files.pop("records")], files.pop("main")
+    first, last = [files.pop("batch"), files.pop("records")], files.pop("main")
     parts = [f"function parts.{name}()\n{code}end" for name, code in files.items()]
     return "\n".join([*first, *parts, last]).encode()
 

@@ -1,21 +1,22 @@
 """The operations of the state machine, for one event loop. The Lua files say what each does.
 
-Each method queues its operation at once and returns a future of the result or of a `Failure`.
+Each method queues its operation at once, and returns a future of the result or of a `Failure`.
 """
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from itertools import count
 from math import ceil
-from typing import Any, TypedDict
+from typing import Any, Protocol, TypedDict, TypeVar
 
-from . import survey
+from . import replies, survey
 from .failures import Failure
-from .layout import LOCK, Layout
+from .layout import LOCK, LONGEST, Layout
 from .link import Link
+from .pipe import Answer as Answer
+from .replies import Busy, InLine, Inspection, MessageState, Recipient, Restored, Rival
 from .servers import Servers
 
-Answer = asyncio.Future[Any]
+T = TypeVar("T")
 
 CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
 
@@ -27,51 +28,51 @@ class JobRef(TypedDict, total=False):
     name: str
     job_id: str
     queue: str
-    patience: int
+    order_timeout: int  # in milliseconds; only an ordered job has one
     stays_queued: bool
+    resumed: bool  # it was admitted before, so a full server lets it go on
+
+
+class Client(Recipient, Protocol):
+    def served_queues(self) -> Sequence[str]: ...
+    def catch_up(self) -> None: ...
 
 
 def ms(seconds: float) -> int:
-    return ceil(seconds * 1000)
+    """Any duration, even one that a job or a broker made up, as one that Redis takes."""
+    return ceil(min(seconds, LONGEST) * 1000) if seconds > 0 else 0
 
 
-async def result(answer: Answer, key: str | None = None) -> Any:
+async def result(answer: Answer[T], key: str | None = None) -> T:
     """The result, or LockUnavailable."""
     outcome = await answer
-    if type(outcome) is Failure:
+    if isinstance(outcome, Failure):
         raise outcome.error(key)
     return outcome
 
 
 class Store:
-    def __init__(self, servers: Servers, layout: Layout) -> None:
+    def __init__(self, servers: Servers, layout: Layout, client: Client) -> None:
         self.servers = servers
         self.layout = layout
-        self.loop = asyncio.get_running_loop()
-        self.on_note: Callable[[list[Any]], None] = lambda note: None
-        self.on_gap: Callable[[], None] = lambda: None  # notes may have been missed
-        self.served: Callable[[], Sequence[str]] = tuple
-        self.link = Link(servers, layout, self)
+        self.served_queues = client.served_queues
+        self.catch_up = client.catch_up
+        self._client = client
         self._serials = count(1)
+        self.link = self._connect()
+        self.loop = self.link.loop
+        self._submit = self.link.submit
+
+    def _connect(self) -> Link:
+        return Link(self.servers, self.layout, self)
 
     def new_token(self) -> str:
         """Unique, and its start tells Redis which process to wake."""
         return f"{self.link.caller}{next(self._serials)}"
 
-    def submit(self, call: Sequence[Any], try_for: float = 0, body: bytes | None = None) -> Answer:
-        return self.link.submit(call, None, try_for, body)
-
-    def served_queues(self) -> Sequence[str]:
-        return self.served()
-
     def receive(self, notices: list[list[Any]], bodies: Sequence[bytes]) -> None:
         for notice in notices:
-            if notice[:1] == ["call"]:
-                notice[-1] = bodies[notice[-1]]
-            self.on_note(notice)
-
-    def catch_up(self) -> None:
-        self.on_gap()
+            replies.deliver(notice, bodies, self._client)
 
     # Locks
 
@@ -82,33 +83,34 @@ class Store:
         token: str,
         ttl: float,
         limit: int,
-        stay: float,
+        presence: float,
         ticket: str,
         job: JobRef | None,
-    ) -> Answer:
-        call = ("locks.enter", shard, key, token, ceil(ttl * 1000), limit, ceil(stay * 1000))
-        return self.submit((*call, ticket, job) if job else (*call, ticket) if ticket else call)
+    ) -> Answer[int | Busy | None]:
+        """The fence, where the waiter stands, or None if it has to ask again."""
+        operation = ("locks.enter", shard, key, token, ms(ttl), limit, ms(presence))
+        more = (ticket or False, job or False) if ticket or job else ()
+        return self._submit(operation + more, replies.entry)
 
-    def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer:
-        return self.submit(("locks.renew", shard, key, token, ms(ttl), exactly))
+    def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer[bool]:
+        return self._submit(("locks.renew", shard, key, token, ms(ttl), exactly))
 
     def release(
         self,
         shard: str,
         key: str,
         token: str,
-        place: str = "",
+        waiter_id: str = "",
         keep_place: bool = False,
-        heir: tuple[str, str, str] | None = None,
         time_left: float = 0,
-    ) -> Answer:
+    ) -> Answer[bool]:
         """Through an outage, it is tried for as long as the lease has `time_left`."""
-        call = ("locks.release", shard, key, token, next(self._serials))
-        more = (place or False, keep_place, heir or False) if place or heir else ()
-        return self.submit(call + more, time_left + CLEAN_UP_FOR)
+        operation = ("locks.release", shard, key, token, next(self._serials))
+        more = (waiter_id, keep_place) if waiter_id else ()
+        return self._submit(operation + more, None, time_left + CLEAN_UP_FOR)
 
-    def sweep(self, shard: str) -> Answer:
-        return self.submit(("line.sweep", shard))
+    def sweep(self, shard: str) -> Answer[float | None]:
+        return self._submit(("line.sweep", shard), replies.seconds)
 
     # Places and calls
 
@@ -121,79 +123,80 @@ class Store:
         message_id: str,
         delay: float,
         body: bytes,
-    ) -> Answer:
+    ) -> Answer[bool]:
         place = (job["id"], job["queue"], message_id or False, ms(delay))
-        return self.submit(
-            ("places.park", shard, key, token, next(self._serials), *place), body=body
-        )
+        operation = ("places.park", shard, key, token, next(self._serials), *place)
+        return self._submit(operation, body=body)
 
-    def reserve(self, shard: str, key: str, job: JobRef, grace: float) -> Answer:
-        return self.submit(("places.reserve", shard, key, job, ms(grace)))
+    def reserve(self, shard: str, key: str, job: JobRef, grace: float) -> Answer[bool]:
+        return self._submit(("places.reserve", shard, key, job, ms(grace)))
 
-    def expect(self, shard: str, key: str, place: str, grace: float) -> Answer:
-        return self.submit(("places.expect", shard, key, place, ms(grace) or False), CLEAN_UP_FOR)
+    def expect(self, shard: str, key: str, waiter_id: str, grace: float) -> Answer[bool]:
+        return self._clean_up("places.expect", shard, key, waiter_id, ms(grace) or False)
 
-    def dismiss(self, shard: str, key: str, place: str, gone: bool) -> Answer:
-        return self.submit(("places.dismiss", shard, key, place, gone))
+    def dismiss(self, shard: str, key: str, waiter_id: str, gone: bool) -> Answer[bool]:
+        return self._submit(("places.dismiss", shard, key, waiter_id, gone))
 
-    def take(self, shard: str, queue: str, most: int) -> Answer:
-        return self.submit(("calls.take", shard, queue, most))
+    def take(self, shard: str, queue: str, most: int) -> Answer[float | None]:
+        return self._submit(("calls.take", shard, queue, most), replies.seconds)
 
-    def share(self, shard: str, queue: str, message_id: str) -> Answer:
-        return self.submit(("calls.share", shard, queue, message_id))
+    def share(self, shard: str, queue: str, message_id: str) -> Answer[bool]:
+        return self._submit(("calls.share", shard, queue, message_id))
 
     # Messages
 
-    def begin(self, shard: str, message_id: str, token: str, ttl: float, parked: bool) -> Answer:
-        return self.submit(("messages.begin", shard, message_id, token, ms(ttl), parked))
+    def begin(
+        self, shard: str, message_id: str, token: str, ttl: float, parked: bool
+    ) -> Answer[MessageState]:
+        return self._submit(("messages.begin", shard, message_id, token, ms(ttl), parked))
 
-    def go_on(self, shard: str, message_id: str, token: str, ttl: float) -> Answer:
-        return self.submit(("messages.go_on", shard, message_id, token, ms(ttl)))
+    def renew_marker(self, shard: str, message_id: str, token: str, ttl: float) -> Answer[bool]:
+        return self._submit(("messages.renew", shard, message_id, token, ms(ttl)))
 
     def finish(
         self, shard: str, message_id: str, token: str, ran: bool, expect_copy: bool, hide: float
-    ) -> Answer:
-        call = ("messages.finish", shard, message_id, token, ran, expect_copy, ms(hide) or False)
-        return self.submit(call, CLEAN_UP_FOR)
+    ) -> Answer[bool]:
+        outcome = (ran, expect_copy, ms(hide) or False)
+        return self._clean_up("messages.finish", shard, message_id, token, *outcome)
 
-    def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer:
-        return self.submit(
-            ("messages.shelve", shard, message_id, job["queue"], job["job_id"]), body=body
-        )
+    def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer[bool]:
+        operation = ("messages.shelve", shard, message_id, job["queue"], job["job_id"])
+        return self._submit(operation, body=body)
 
-    def forget(self, shard: str, message_id: str) -> Answer:
-        return self.submit(("messages.forget", shard, message_id), CLEAN_UP_FOR)
+    def forget(self, shard: str, message_id: str) -> Answer[bool]:
+        return self._clean_up("messages.forget", shard, message_id)
 
     # Claims
 
     def claim(
-        self, shard: str, key: str, job: JobRef, keeper: str, ttl: float, replaces: str
-    ) -> Answer:
-        return self.submit(("claims.claim", shard, key, job, keeper, ms(ttl), replaces))
+        self, shard: str, key: str, job: JobRef, owner: str, ttl: float, replaces: str
+    ) -> Answer[Rival | None]:
+        operation = ("claims.claim", shard, key, job, owner, ms(ttl), replaces)
+        return self._submit(operation, replies.rival)
 
     def pass_claim(
-        self, shard: str, key: str, dispatch: str, expected: str, keeper: str, ttl: float
-    ) -> Answer:
-        call = ("claims.pass_claim", shard, key, dispatch, expected or False, keeper, ms(ttl))
-        return self.submit(call, CLEAN_UP_FOR)
+        self, shard: str, key: str, dispatch: str, expected: str, owner: str, ttl: float
+    ) -> Answer[bool]:
+        change = (expected or False, owner, ms(ttl))
+        return self._clean_up("claims.pass_claim", shard, key, dispatch, *change)
 
     # Operators
 
-    def inspect(self, shard: str, kind: str, key: str) -> Answer:
-        return self.submit(("operator.inspect", shard, kind, key))
+    def inspect(self, shard: str, key: str, kind: str) -> Answer[Inspection]:
+        return self._submit(("operator.inspect", shard, key, kind), replies.inspection)
 
-    def list_line(self, shard: str, key: str, most: int) -> Answer:
-        return self.submit(("operator.list_line", shard, key, most))
+    def list_line(self, shard: str, key: str, most: int) -> Answer[list[InLine]]:
+        return self._submit(("operator.list_line", shard, key, most), replies.line)
 
-    def restore(self, shard: str, key: str, token: str) -> Answer:
-        return self.submit(("operator.restore", shard, key, token))
+    def restore(self, shard: str, key: str, token: str) -> Answer[Restored | None]:
+        return self._submit(("operator.restore", shard, key, token), replies.restored)
 
-    def force(self, shard: str, kind: str, key: str, tokens: list[str]) -> Answer:
-        return self.submit(("operator.force", shard, kind, key, tokens, next(self._serials)))
+    def force(self, shard: str, key: str, kind: str, tokens: list[str]) -> Answer[bool]:
+        return self._submit(("operator.force", shard, key, kind, tokens, next(self._serials)))
 
     async def find_out_if_cluster(self) -> None:
         """A plain URL may point to a cluster, which shows on the first operation."""
-        await result(self.inspect(self.layout.shards[0], LOCK, ""))
+        await result(self.inspect(self.layout.shards[0], "", LOCK))
 
     async def describe_servers(self) -> list[survey.ServerInfo]:
         await self.find_out_if_cluster()
@@ -203,3 +206,6 @@ class Store:
         await self.find_out_if_cluster()
         async for names in survey.scan_names(self.servers, self.layout.glob(kind, pattern)):
             yield [self.layout.key_of(name, kind) for name in names]
+
+    def _clean_up(self, *operation: object) -> Answer[bool]:
+        return self._submit(operation, None, CLEAN_UP_FOR)

@@ -25,13 +25,13 @@ async def test_version_1_opens_whole(locks, server):
     assert lease.fence == STORED["fence"] and await lease.release()
 
     calls = []
-    store.on_note = calls.append
+    locks._core.runtime().called = calls.append
     assert (await locks.inspect("hot")).waiting == 1
     assert await locks.force_release("hot") and await locks.force_release("unique:report:402")
     await store.take(layout.shard("hot"), "queue", 1)
-    (call,) = [note for note in calls if note[0] == "call"]
-    assert call[-1] == b"\x00the message\xff"
-    assert await store.forget(layout.shard("hot"), call[3])
+    (call,) = calls
+    assert call.body == b"\x00the message\xff"
+    assert await store.forget(layout.shard("hot"), call.id)
 
 
 def test_a_version_1_stamp_is_read_and_later_fields_are_ignored():

@@ -113,8 +113,13 @@ class Machine(RuleBasedStateMachine):
         return entries[index % len(entries)]
 
     def enter(self, entry, ttl, stay, token):
-        job = entry.is_job and {"id": entry.id, "name": "job", "job_id": entry.id, "queue": QUEUE}
-        ticket = str(entry.ticket) if entry.ticket < 2**60 else ""
+        job = entry.is_job and {
+            "id": entry.id,
+            "name": f"job{entry.limit}",
+            "job_id": entry.id,
+            "queue": QUEUE,
+        }
+        ticket = str(entry.ticket) if entry.ticket < 2**60 else False
         reply = self.twice("locks.enter", KEY, token, ttl, entry.limit, stay, ticket, job)
         if type(reply) is list:
             entry.ticket = int(reply[0])
@@ -197,7 +202,7 @@ class Machine(RuleBasedStateMachine):
     @rule(index=picks)
     def force(self, index):
         entry = self.pick(index, self.model.holders)
-        assert self.twice("operator.force", "lock:", KEY, [entry.token], next(self.serials))
+        assert self.twice("operator.force", KEY, "lock:", [entry.token], next(self.serials))
         self.model.leave(entry)
 
     @rule(passed=st.sampled_from([1, 999, 1000, 2000, 4000]))
@@ -208,7 +213,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def holders_agree_and_fences_rise(self):
-        rows = self.send("operator.inspect", "lock:", KEY)[0][0]
+        rows = self.send("operator.inspect", KEY, "lock:")[0][0]
         expected = [(each.token, each.deadline - self.model.now) for each in self.model.holders]
         assert [(row[0], row[6]) for row in rows] == expected
         for token, fence, *_ in rows:
@@ -220,7 +225,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def lines_agree_and_each_turn_has_its_call(self):
-        rows = {int(row[0]): row[1] for row in self.send("operator.list_line", KEY, 1000)[0]}
+        rows = {int(row[0]): row[1] for row in self.send("operator.list_line", KEY, 1000)[0] or ()}
         waiting = {each.ticket: each for each in self.model.line + self.model.turns}
         dead = {ticket for ticket in rows.keys() - waiting.keys() if rows[ticket] == "present"}
         assert rows.keys() - dead == waiting.keys()

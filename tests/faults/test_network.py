@@ -199,7 +199,7 @@ async def test_the_release_of_a_long_lease_is_tried_for_as_long(far, locks, prox
     monkeypatch.setattr("aiolocks.store.store.CLEAN_UP_FOR", 0)
     lease = await far.acquire("k", ttl=3600)
     proxy.go_down()
-    assert await lease.release()
+    assert await lease.release() is False  # not yet
     proxy.come_back()
     await until(lambda: is_free(locks, "k"), timeout=5)
 

@@ -184,7 +184,7 @@ def test_uvloop(server):
 
     async def main():
         await hand_off(first, second)
-        for overdue in (-50, -100):  # uvloop gives another kind of handle for these
+        for overdue in (-0.05, -0.1):  # uvloop gives another kind of handle for these
             first._core.runtime().alarms.set(first._core.layout.shards[0], overdue)
         async with first.lock("k") as lease:
             await asyncio.sleep(1.3)

@@ -31,14 +31,14 @@ async def test_it_fails_closed_and_loses_no_parked_job(make_app, make_locks, fra
             runs.append(n)
 
         await app.start_worker()
-        lease = await locks.acquire("k", ttl=2)
+        lease = await locks.acquire("k", ttl=60)
         handles = [await app.send(job, n) for n in range(5)]
         await events.wait("deferred", 5)
         second.do(*STATES[state][0])
         with pytest.raises(LockUnavailable, match=state):
             await take(locks, "other", lambda: pytest.fail("ran unlocked"))
-        assert lease.lost
         second.do(*STATES[state][1])
+        assert not runs and await lease.release()
         await asyncio.gather(*map(app.result, handles))
         assert sorted(runs) == list(range(5))
         await app.close()

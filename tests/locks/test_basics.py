@@ -279,7 +279,7 @@ async def test_nothing_piles_up_and_fences_still_rise(locks, server):
     runtime = locks._core.runtime()
     assert not leftovers(server)
     assert server.client.dbsize() <= 2
-    assert not runtime.keeper.kept and not runtime.waiters
+    assert not runtime.renewer.kept and not runtime.waiters
     assert (await take(locks, "key:0")).fence > first.fence
 
 

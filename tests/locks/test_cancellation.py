@@ -28,7 +28,7 @@ async def test_after_redis_ran_the_acquire_but_before_its_reply(slow, other):
     await held(other, "k")
     await cancel(task)
     await until(lambda: is_free(other, "k"), timeout=5)
-    assert not slow._core.runtime().keeper.kept
+    assert not slow._core.runtime().renewer.kept
 
 
 async def test_while_waiting(locks, other):
@@ -58,7 +58,7 @@ async def test_again_and_again_during_release(slow, other):
         await asyncio.sleep(0)
     assert task.cancelled()
     await until(lambda: is_free(other, "k"), timeout=5)
-    assert not slow._core.runtime().keeper.kept
+    assert not slow._core.runtime().renewer.kept
 
 
 async def test_asyncio_timeout_in_the_body(locks):

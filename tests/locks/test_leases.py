@@ -74,8 +74,8 @@ async def test_a_grant_that_lapsed_before_it_was_heard_of_is_ignored(locks, othe
         await waiting(locks, "k", 1)
         (waiter,) = other._core.runtime().waiters.values()
         await until(lambda: waiter.ticket)
-        waiter.wake(lease.fence)
-        await until(lambda: waiter._offer == 0 or task.done())
+        waiter.granted(lease.fence)
+        await until(lambda: waiter._news == "nothing" or task.done())
         assert not task.done()
     await task
 

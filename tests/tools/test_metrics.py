@@ -44,7 +44,7 @@ async def test_prometheus(locks, everything_happens):
         ("aiolocks_hold_seconds_count", ""): 1,
         ("aiolocks_hold_seconds_count", "job"): 1,
         ("aiolocks_skips_total", "job", "duplicate"): 1,
-        ("aiolocks_deferrals_total", "job"): 1,
+        ("aiolocks_deferrals_total", "job", "busy"): 1,
         ("aiolocks_losses_total", "", "taken"): 1,
     }
     assert registry.get_sample_value("aiolocks_wait_seconds_sum", {"job_name": "job"}) > 0
@@ -59,7 +59,7 @@ async def test_opentelemetry(locks, everything_happens):
     assert points.keys() == {
         *((f"aiolocks.{name}", job) for name in ("wait", "hold") for job in ("", "job")),
         ("aiolocks.skips", "job", "duplicate"),
-        ("aiolocks.deferrals", "job"),
+        ("aiolocks.deferrals", "job", "busy"),
         ("aiolocks.losses", "", "taken"),
     }
     assert points["aiolocks.skips", "job", "duplicate"].value == 1

@@ -8,8 +8,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from ...jobs.inbox import Call, Inbox
+from ...jobs.inbox import Inbox
 from ...leases.runtime import Runtime
+from ...store.replies import Call
 from ...store.servers import FAILURES
 from .queue import Queues
 from .worker import Slots
@@ -120,4 +121,4 @@ class Waker:
             await asyncio.sleep(pause)
             state = await wake()
         if state in ("gone", "running") and not self._closed:
-            self._store.dismiss(call.shard, call.key, call.place, gone=state == "gone")
+            self._store.dismiss(call.shard, call.key, call.waiter_id, gone=state == "gone")

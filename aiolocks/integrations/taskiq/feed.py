@@ -14,8 +14,9 @@ from time import monotonic
 from taskiq import AckableMessage
 from taskiq.utils import maybe_awaitable
 
-from ...jobs.inbox import Call, Inbox
+from ...jobs.inbox import Inbox
 from ...leases.runtime import Runtime
+from ...store.replies import Call
 from .messages import rewrite
 from .pickup import Station, current_pickup
 

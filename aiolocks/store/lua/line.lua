@@ -5,7 +5,7 @@
 -- A waiter with a token is present, until its deadline, and is granted the lock. An absent one is
 -- called, and a turn keeps its room meanwhile.
 
-local calls, mail, waiters = need('calls'), need('mail'), need('waiters')
+local calls, notices, waiters = need('calls'), need('notices'), need('waiters')
 local line = {}
 
 local TURN_MS = 2000
@@ -13,12 +13,12 @@ local TURN_MS = 2000
 function line.call(lock, waiter)
   if waiter.queue and not waiter.called and not waiter.sending then
     calls.call_job(lock, waiter)
-    waiters.write(lock, waiter)
+    waiters.mark_called(lock, waiter)
   end
 end
 
 function line.overtake(lock, waiter)
-  notes[#notes + 1] = { 'overtaken', lock.key, waiter.job, waiter.job_id }
+  notices.tell_caller({ 'overtaken', lock.key, waiter.job, waiter.job_id })
   waiters.remove(lock, waiter)
 end
 
@@ -34,8 +34,7 @@ function line.head(lock, lane)
     if waiter and (not waiter.token or waiter.deadline > NOW) then
       return waiter
     elseif waiter and (waiter.queue or lane == waiters.ORDERED) then
-      waiter.token = nil
-      waiters.write(lock, waiter)
+      waiters.depart(lock, waiter)
       return waiter
     elseif budget <= 0 then
       lock.unfinished, lock.changed = true, true
@@ -61,16 +60,7 @@ end
 function line.grant(lock, waiter)
   local holder = hold(lock, waiter.token, waiter.deadline, waiter.ttl, waiter.limit,
     waiter.process, waiter.job, waiter.job_id)
-  if waiter.lane == waiters.ORDERED then
-    holder.place = waiter.id
-    waiter.holder, waiter.token, waiter.note = waiter.token, nil, nil
-    if waiter.message then
-      waiter.queue, waiter.message = nil, nil
-    end
-    waiters.write(lock, waiter)
-  else
-    redis.call('HDEL', waiters.key(lock), waiter.id)
-  end
+  waiters.start(lock, waiter, holder)
   return holder
 end
 
@@ -119,7 +109,7 @@ function line.admit(lock, asker)
   end_missed_turns(lock)
   while has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
     local waiter = line.first_in_line(lock)
-    if not waiter or not has_room(lock, waiter.limit) then
+    if not waiter or not has_room(lock, waiters.limit(lock, waiter)) then
       -- If a strict waiter has died, those behind it need not wait for the holders.
       lock.head_deadline = waiter and waiter.token and waiter.deadline
       return
@@ -132,13 +122,10 @@ function line.admit(lock, asker)
     if waiter.token then
       local holder = line.grant(lock, waiter)
       if holder.token ~= asker then
-        mail.tell_owner(holder.token, { 'grant', holder.token, digits(holder.fence) })
+        notices.tell_owner(holder.token, { 'grant', holder.token, digits(holder.fence) })
       end
     else
-      local turns = lock.line.turns
-      local deadline = line.turn_deadline(waiter)
-      turns[#turns + 1] = { id = waiter.id, limit = waiter.limit, deadline = deadline }
-      lock.strictest = lock.strictest and math.min(lock.strictest, waiter.limit)
+      waiters.begin_turn(lock, waiter, line.turn_deadline(waiter))
       line.call(lock, waiter)
     end
   end
@@ -150,16 +137,6 @@ function line.call_ahead(lock)
     local waiter = line.first_in_line(lock)
     if waiter and not waiter.token then
       line.call(lock, waiter)
-    end
-  end
-end
-
--- An ordered job whose worker died comes back, so it is still first.
-function line.keep_places(lock, lapsed)
-  for _, holder in ipairs(lapsed) do
-    local waiter = holder.place and waiters.read(lock, holder.place)
-    if waiter then
-      waiters.stand(lock, waiter)
     end
   end
 end
@@ -181,22 +158,31 @@ function line.save(lock)
   if redis.call('EXISTS', waiters.key(lock)) == 0 then
     lock.line = nil
     if state.due then
-      redis.call('ZREM', index, lock.key)
+      pcall(write, 'ZREM', index, lock.key)
     end
     return
   end
   local due = line.next_due(lock)
   if due < (state.due or math.huge) then
     state.due = due
-    redis.call('ZADD', index, due, lock.key)
+    pcall(write, 'ZADD', index, due, lock.key) -- without it, heartbeats still move the line
     -- Workers look every second. Other waiters sleep until the time that they were last told.
     if not lock.due_is_known and (state.lanes[waiters.HERE] or state.lanes[waiters.ORDERED]) then
-      mail.broadcast('alarms', { 'alarm', lock.shard, due - NOW })
+      notices.broadcast('alarms', { 'alarm', lock.shard, due - NOW })
     end
   end
 end
 
--- Moves the lines that are due. Returns the milliseconds until the next one is, or false.
+local function move(shard, key)
+  local lock = open_record(shard, LOCK, key)
+  if lock.line then
+    lock.line.due, lock.due_is_known = nil, true
+    line.admit(lock)
+    save_record(lock)
+  end
+end
+
+-- Moves the lines that are due. Returns the ms until the next one is, or false.
 function line.sweep(shard)
   local index = shard .. 'due'
   while true do
@@ -205,13 +191,8 @@ function line.sweep(shard)
       return key ~= nil and math.max(due - NOW, 0)
     end
     budget = budget - 3
-    redis.call('ZREM', index, key)
-    local lock = open_lock(shard, key)
-    if lock.line then
-      lock.line.due, lock.due_is_known = nil, true
-      line.admit(lock)
-      save_record(lock)
-    end
+    write('ZREM', index, key)
+    pcall(move, shard, key) -- a damaged key is for its own callers to hear of
   end
 end
 

@@ -1,7 +1,18 @@
 -- Runs the operations in order, saves what they changed, and only then tells anybody.
--- The reply is JSON [results, notes], followed by any message bodies.
+-- The reply is JSON [results, notices], followed by any message bodies.
+--
+-- An operation that fails gets { error = text } as its result, and the others go on. No other
+-- result may encode as a JSON object, as an empty table does. A script has no rollback, so each
+-- operation reads all that could fail it before its first write.
 
 local RECEIPTS_KEPT, RECEIPT_MS = 32, '60000'
+
+local function failure(cause)
+  if batch_error then
+    error({ err = batch_error })
+  end
+  return { error = type(cause) == 'table' and cause.err or tostring(cause) }
+end
 
 local results, named = {}, {}
 for index = 1, #OPERATIONS do
@@ -10,18 +21,21 @@ for index = 1, #OPERATIONS do
     local part, operation = string.match(name, '(.*)%.(.*)')
     named[name] = need(part)[operation]
   end
-end
--- A full server judges a script by its first write alone, so new work starts with one it refuses.
-if named['locks.enter'] or named['claims.claim'] or named['places.reserve'] then
-  read_counter()
-end
-for index = 1, #OPERATIONS do
-  results[index] = named[OPERATIONS[index][1]](unpack(OPERATIONS[index], 2))
+  local ok, result = pcall(named[name], unpack(OPERATIONS[index], 2))
+  if not ok then
+    result = failure(result)
+  end
+  results[index] = result
 end
 
-for index = 1, #opened_in_order do
-  if opened_in_order[index].changed then
-    save_record(opened_in_order[index])
+for _, record in ipairs(opened_in_order) do
+  if record.changed then
+    local ok, cause = pcall(save_record, record)
+    for index = 1, ok and 0 or #OPERATIONS do
+      if OPERATIONS[index][3] == record.key then
+        results[index] = failure(cause)
+      end
+    end
   end
 end
 if drew_numbers then
@@ -29,7 +43,8 @@ if drew_numbers then
 end
 if receipts[1] then
   local key = HOME .. 'receipts:' .. CALLER
-  if redis.call('LPUSH', key, table.concat(receipts, ',')) > 2 * RECEIPTS_KEPT then
+  local ok, count = pcall(write, 'LPUSH', key, table.concat(receipts, ','))
+  if ok and count > 2 * RECEIPTS_KEPT then
     redis.call('LTRIM', key, 0, RECEIPTS_KEPT - 1)
   end
   redis.call('PEXPIRE', key, RECEIPT_MS)
@@ -38,4 +53,4 @@ for _, message in ipairs(broadcasts) do
   -- A refused channel only makes waiters slower, so it must not fail work already done.
   redis.pcall('PUBLISH', message[1], message[2])
 end
-return { cjson.encode({ results, notes }), unpack(bodies) }
+return { cjson.encode({ results, own_notices }), unpack(bodies) }

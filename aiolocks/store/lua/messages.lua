@@ -1,5 +1,6 @@
 -- One delivery of a message at a time, however often a broker delivers it.
 
+local calls = need('calls')
 local messages = {}
 
 local COPIED, FINISHED = '+copied', 'finished'
@@ -18,27 +19,30 @@ function messages.begin(shard, id, token, ttl, was_parked)
   elseif marker and not runs(marker, token) then
     -- A parked message is deleted when it has run. Other copies need to be told.
     if not was_parked and string.sub(marker, -#COPIED) ~= COPIED then
-      redis.call('SET', key, marker .. COPIED, 'KEEPTTL')
+      write('SET', key, marker .. COPIED, 'KEEPTTL')
     end
     return 'copy'
   elseif was_parked and redis.call('EXISTS', shard .. 'message:' .. id) == 0 then
     return FINISHED
+  elseif not (was_parked or marker) then
+    refuse_new_work()
   end
-  redis.call('SET', key, marker or token, 'PX', ttl)
+  write('SET', key, marker or token, 'PX', ttl)
   return 'first'
 end
 
-function messages.go_on(shard, id, token, ttl)
+-- Returns whether the token still runs the message.
+function messages.renew(shard, id, token, ttl)
   local key = shard .. 'running:' .. id
-  return runs(redis.call('GET', key), token) and redis.call('PEXPIRE', key, ttl) == 1
+  return runs(redis.call('GET', key), token) and write('PEXPIRE', key, ttl) == 1
 end
 
--- Deletes a parked message that was acknowledged, and any place that is still kept for it.
+-- Deletes a parked message that was acknowledged, and any place that is still kept for it. Returns true.
 function messages.forget(shard, id)
-  local queue, key, waiter_id = read_message(shard, id)
+  local queue, key, waiter_id = calls.read_message(shard, id)
   if queue then
-    need('calls').delete_message(shard, id, queue)
-    local waiter = key ~= '' and need('waiters').read(open_lock(shard, key), waiter_id)
+    local waiter = key ~= '' and need('waiters').read(open_record(shard, LOCK, key), waiter_id)
+    calls.delete_message(shard, id, queue)
     if waiter and waiter.message == id then
       need('places').dismiss(shard, key, waiter_id, true)
     end
@@ -48,30 +52,31 @@ end
 
 -- Ends a delivery. If it `ran` the message, then copies are dropped from now on, where there is
 -- reason to expect one. A parked message that is still unacknowledged is hidden for `hide` ms.
+-- Returns true.
 function messages.finish(shard, id, token, ran, expect_copy, hide)
   local key = shard .. 'running:' .. id
   local marker = redis.call('GET', key)
   if not runs(marker, token) then
     return true
   end
-  local queue = (ran or hide) and read_message(shard, id)
+  local queue = (ran or hide) and calls.read_message(shard, id)
   if queue and hide then
-    redis.call('ZADD', shard .. 'calls:' .. queue, NOW + hide, id)
+    write('ZADD', shard .. 'calls:' .. queue, NOW + hide, id)
   elseif ran and (expect_copy or queue or marker ~= token) then
-    redis.call('SET', key, FINISHED, 'PX', FINISHED_MS)
+    write('SET', key, FINISHED, 'PX', FINISHED_MS)
     return messages.forget(shard, id)
   end
-  redis.call('DEL', key)
+  write('DEL', key)
   return true
 end
 
--- Parks a copy, to run only if the delivery that is running now never finishes.
+-- Parks a copy, to run only if the delivery that is running now never finishes. Returns true.
 function messages.shelve(shard, id, queue, job_id)
-  local body = need('mail').next_body()
+  local body = calls.next_body()
   local stored = redis.call('EXISTS', shard .. 'message:' .. id) == 1
   if not stored and redis.call('GET', shard .. 'running:' .. id) ~= FINISHED then
-    need('calls').store_message(shard, id, queue, '', '', job_id, body)
-    redis.call('ZADD', shard .. 'calls:' .. queue, NOW + RETAKE_MS, id)
+    refuse_new_work()
+    calls.store_message(shard, id, NOW + calls.RETAKE_MS, queue, '', '', job_id, body)
   end
   return true
 end

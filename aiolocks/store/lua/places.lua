@@ -4,53 +4,43 @@ local calls, line, waiters = need('calls'), need('line'), need('waiters')
 local places = {}
 
 -- Turns a present waiter into a parked job. With a `message` id the body is that message, and
--- comes due after `delay` ms. Without, the job stays in its own queue and the body is a note.
+-- comes due after `delay` ms. Without, the job stays in its own queue and the body is wake data.
 -- Returns false if the token no longer waits, as when it was granted the lock a moment ago.
 function places.park(shard, key, token, receipt, id, queue, message, delay)
-  local body = need('mail').next_body()
-  local lock = open_lock(shard, key)
+  local body = calls.next_body()
+  local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
   if not waiter or waiter.token ~= token then
     return signed_before(receipt)
   end
-  waiter.token, waiter.deadline, waiter.ttl, waiter.queue = nil, nil, nil, queue
   if message then
-    waiter.message = message
-    calls.store_message(shard, message, queue, key, id, waiter.job_id, body)
-    redis.call('ZADD', shard .. 'calls:' .. queue, NOW + delay, message)
-    redis.call('DEL', shard .. 'running:' .. message)
-  else
-    waiter.note = body
+    calls.store_message(shard, message, NOW + delay, queue, key, id, waiter.job_id, body)
+    write('DEL', shard .. 'running:' .. message)
   end
-  waiters.write(lock, waiter)
+  waiters.park(lock, waiter, queue, message or nil, not message and body or nil)
   line.admit(lock)
   return sign(receipt)
 end
 
 -- Takes a place for an ordered job that is about to be sent. It is good for `grace` ms.
+-- Returns true.
 function places.reserve(shard, key, job, grace)
-  local lock = open_lock(shard, key)
-  waiters.open_line(lock)
+  local lock = open_record(shard, LOCK, key)
   if not waiters.read(lock, job.id) then
-    local waiter = {
-      id = job.id, holder = job.id, lane = waiters.ORDERED, ticket = next_number(), limit = 1,
-      job = job.name, job_id = job.job_id, queue = job.queue, patience = job.patience,
-      sending = NOW + grace,
-    }
-    waiters.write(lock, waiter)
-    waiters.stand(lock, waiter)
+    refuse_new_work()
+    waiters.open_line(lock, waiters.ORDERED)
+    waiters.reserve(lock, job, NOW + grace)
     line.admit(lock)
   end
   return true
 end
 
--- The send goes on for `grace` ms more or, with false, has succeeded.
+-- The send goes on for `grace` ms more or, with false, has succeeded. Returns true.
 function places.expect(shard, key, id, grace)
-  local lock = open_lock(shard, key)
+  local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
   if waiter and waiter.sending then
-    waiter.sending = grace and NOW + grace or nil
-    waiters.write(lock, waiter)
+    waiters.confirm(lock, waiter, grace and NOW + grace or nil)
     local turn = waiters.find_turn(lock, id)
     if turn then
       turn.deadline = line.turn_deadline(waiter)
@@ -62,11 +52,12 @@ end
 
 -- Removes an absent job that cannot come when called. One that is `gone` never will; one that is
 -- only held up comes back with its ticket, and if it is ordered the line waits for it.
+-- Returns true.
 function places.dismiss(shard, key, id, gone)
-  local lock = open_lock(shard, key)
+  local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
   if waiter and waiter.lane == waiters.ORDERED then
-    if gone and not (waiter.holder and find_holder(lock, waiter.holder)) then
+    if gone and not waiters.is_running(lock, waiter) then
       line.overtake(lock, waiter)
     end
   elseif waiter and not waiter.token then

@@ -1,42 +1,54 @@
--- Lock and claim records: read once a call, and written once at its end.
+-- Lock and claim records: read once a batch, and written once at its end.
 --
--- <shard>lock:<key>, <shard>claim:<key>   MessagePack { holders, line }
+-- <shard>lock:<key>, <shard>claim:<key>   MessagePack: the holders, then the line (waiters.lua)
+--
+-- A holder is { token, fence, deadline, ttl, limit, process, job, job_id }. If it is an ordered
+-- job, `place` is the id of the waiter that keeps its place.
 
 local LOCK, CLAIM = 'lock:', 'claim:'
 local NONE, CROWD = {}, 16
 
 local opened, opened_in_order = {}, {}
 
--- Returns the record, and on first sight the holders whose time has run out.
-local function open_record(shard, kind, key)
-  local name = shard .. kind .. key
-  local record = opened[name]
-  if record then
-    return record
-  end
-  local stored, holders, line = redis.call('GET', name), nil, nil
-  if stored then
-    holders, line = cmsgpack.unpack(stored)
-  else
-    holders = {}
-  end
-  record = { name = name, shard = shard, key = key, holders = holders, line = line }
-  opened[name] = record
-  opened_in_order[#opened_in_order + 1] = record
-
+local function decode_record(stored)
+  local holders, line = cmsgpack.unpack(stored)
   local lapsed
+  assert(line and line.lanes and line.turns or holders[1] and not line)
   for index = #holders, 1, -1 do
     if holders[index].deadline <= NOW then
       lapsed = lapsed or {}
       lapsed[#lapsed + 1] = table.remove(holders, index)
     end
   end
-  return record, lapsed
+  return holders, line, lapsed
+end
+
+-- Raises if the record or its line is damaged, which is before anything has been written.
+local function open_record(shard, kind, key)
+  local name = shard .. kind .. key
+  local record = opened[name]
+  if record then
+    return record
+  end
+  local stored, ok, holders, line, lapsed = redis.call('GET', name), true, nil, nil, nil
+  if stored then
+    ok, holders, line, lapsed = pcall(decode_record, stored)
+  end
+  if not ok then
+    error('WRONGTYPE the value of ' .. name .. ' is no record', 0)
+  end
+  record = { name = name, shard = shard, key = key, holders = holders or {}, line = line }
+  if line then
+    need('waiters').reopen_line(record, lapsed)
+  end
+  opened[name] = record
+  opened_in_order[#opened_in_order + 1] = record
+  return record
 end
 
 local function find_holder(record, token)
   local holders = record.holders
-  if #holders > CROWD then -- most searches fail, and a call may make a hundred
+  if #holders > CROWD then -- most searches fail, and a batch may make a hundred
     if not record.ever_held then
       record.ever_held = {}
       for index = 1, #holders do
@@ -63,10 +75,12 @@ local function drop_holder(record, token)
   return holder
 end
 
+-- A fence is the time at which it was drawn.
 local function age(holder)
-  return math.max(NOW - (holder.since or math.floor(holder.fence / 1000)), 0)
+  return math.max(NOW - math.floor(holder.fence / 1000), 0)
 end
 
+-- Returns { token, fence, process, job, job id, age, time left }.
 local function describe(holder)
   return {
     holder.token, digits(holder.fence), holder.process, holder.job or false, holder.job_id or false,
@@ -108,22 +122,6 @@ local function hold(lock, token, deadline, ttl, limit, process, job, job_id)
   return holder
 end
 
--- Returns what calls.store_message was given, from the queue on, or nothing.
-local function read_message(shard, id)
-  local stored = redis.call('GET', shard .. 'message:' .. id)
-  if stored then
-    return cmsgpack.unpack(stored)
-  end
-end
-
-local function open_lock(shard, key)
-  local lock, lapsed = open_record(shard, LOCK, key)
-  if lapsed and lock.line then
-    need('line').keep_places(lock, lapsed)
-  end
-  return lock
-end
-
 local function save_record(record)
   record.changed = false
   if record.line then
@@ -131,14 +129,14 @@ local function save_record(record)
   end
   if record.line then
     -- No expiry: the line may hold the places of jobs. The index of due keys finds it again.
-    redis.call('SET', record.name, cmsgpack.pack(record.holders, record.line))
+    write('SET', record.name, cmsgpack.pack(record.holders, record.line))
   elseif record.holders[1] then
     local last = 0
     for _, holder in ipairs(record.holders) do
       last = math.max(last, holder.deadline)
     end
-    redis.call('SET', record.name, cmsgpack.pack(record.holders), 'PXAT', digits(last))
+    write('SET', record.name, cmsgpack.pack(record.holders), 'PXAT', digits(last))
   else
-    redis.call('DEL', record.name)
+    write('DEL', record.name)
   end
 end

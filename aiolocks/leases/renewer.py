@@ -13,54 +13,60 @@ class Kept(Protocol):
     def tend(self, now: float) -> None:
         """Do what is due, and move `due` on."""
 
+    def taken(self, token: str) -> None:
+        """Redis has removed the holder with this token."""
+
 
 def renewal_time(since: float, ttl: float) -> float:
-    """At most a third of `ttl` later, on a grid so that many renewals share a call."""
+    """At most a third of `ttl` later, on a grid so that many renewals share a batch."""
     due = since + ttl / 3
     return due - due % (ttl / 24)
 
 
-class Keeper:
+class Renewer:
     def __init__(self) -> None:
-        self.kept: dict[object, Kept] = {}
+        self.kept: dict[Kept, None] = {}  # a set with an order
         self._timer = Timer(self._tick)
 
-    def keep(self, name: object, item: Kept) -> None:
+    def keep(self, item: Kept) -> None:
         """Start keeping the item, or take note that it is due earlier."""
-        self.kept[name] = item
+        self.kept[item] = None
         self._timer.fire_by(item.due)
 
     def tend_all(self) -> None:
-        for name, item in self.kept.items():
+        for item in self.kept:
             item.due = 0
-            self.keep(name, item)
+            self._timer.fire_by(0)
 
     def stop(self) -> None:
         self._timer.cancel()
 
     def _tick(self) -> None:
         now = monotonic()
-        for item in [item for item in self.kept.values() if item.due <= now]:
+        for item in [item for item in self.kept if item.due <= now]:
             item.tend(now)
         if self.kept:
-            self._timer.fire_by(min(item.due for item in self.kept.values()))
+            self._timer.fire_by(min(item.due for item in self.kept))
 
 
 class Heartbeat:
     """Calls `beat` in time to keep up something that lasts `ttl`, until it is stopped."""
 
-    __slots__ = ("_beat", "_keeper", "_ttl", "due")
+    __slots__ = ("_beat", "_renewer", "_ttl", "due")
 
-    def __init__(self, keeper: Keeper, ttl: float, beat: Callable[[], object]) -> None:
-        self._keeper = keeper
+    def __init__(self, renewer: Renewer, ttl: float, beat: Callable[[], object]) -> None:
+        self._renewer = renewer
         self._ttl = ttl
         self._beat = beat
         self.due = renewal_time(monotonic(), ttl)
-        keeper.keep(self, self)
+        renewer.keep(self)
 
     def tend(self, now: float) -> None:
         self.due = renewal_time(now, self._ttl)
         self._beat()
 
+    def taken(self, token: str) -> None:
+        """It keeps no lease."""
+
     def stop(self) -> None:
-        self._keeper.kept.pop(self, None)
+        self._renewer.kept.pop(self, None)

@@ -1,0 +1,131 @@
+"""What the script says, as records. Times are in seconds from here on."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from ..snapshot import Holder
+
+WaiterState = Literal["sending", "queued", "present", "parked", "called", "running"]
+MessageState = Literal["first", "copy", "finished"]
+
+
+class Busy(NamedTuple):
+    """Where a waiter stands."""
+
+    ticket: str
+    as_of: int  # a number drawn with this reply: a grant with a lower fence came before it
+    position: int
+    due_in: float  # until the line needs a sweep
+    brief: bool  # the last holder was quick, so the next may be too
+    holder: Holder | None
+
+    @property
+    def held_by(self) -> str:
+        return str(self.holder or "nobody, but kept for a job that is ahead in line")
+
+
+class Rival(NamedTuple):
+    """The dispatch that has a claim."""
+
+    holder: Holder
+    owner: str
+    queue: str
+
+
+class Inspection(NamedTuple):
+    holders: tuple[Holder, ...]
+    waiting: int
+
+
+class InLine(NamedTuple):
+    state: WaiterState
+    process: str | None
+    job: str | None
+    job_id: str | None
+    queue: str | None
+    waited: float
+
+
+class Restored(NamedTuple):
+    ttl: float
+    holder: Holder
+
+
+class Call(NamedTuple):
+    """`body` is the parked message, or the wake data of a job that stayed in its own queue."""
+
+    queue: str
+    shard: str
+    id: str
+    key: str
+    waiter_id: str
+    job_id: str
+    body: bytes
+
+
+class Recipient(Protocol):
+    """Takes the notices that notices.lua lists."""
+
+    def granted(self, token: str, fence: int) -> None: ...
+    def taken(self, token: str) -> None: ...
+    def line_due(self, shard: str, seconds: float) -> None: ...
+    def call_due(self, queue: str, shard: str) -> None: ...
+    def called(self, call: Call) -> None: ...
+    def overtaken(self, key: str, job: str, job_id: str) -> None: ...
+
+
+def deliver(notice: list[Any], bodies: Sequence[bytes], to: Recipient) -> None:
+    match notice:
+        case ["grant", token, fence]:
+            to.granted(token, int(fence))
+        case ["call", queue, shard, message_id, key, waiter_id, job_id, index]:
+            to.called(Call(queue, shard, message_id, key, waiter_id, job_id, bodies[index]))
+        case ["ring", queue, shard]:
+            to.call_due(queue, shard)
+        case ["alarm", shard, milliseconds]:
+            to.line_due(shard, milliseconds / 1000)
+        case ["lost", token]:
+            to.taken(token)
+        case ["overtaken", key, job, job_id]:
+            to.overtaken(key, job, job_id)
+
+
+def entry(reply: Any) -> int | Busy | None:
+    if type(reply) is str:
+        return int(reply)
+    if not reply:
+        return None
+    ticket, as_of, position, due, brief, first = reply
+    return Busy(ticket, int(as_of), position, due / 1000, brief, holder(first) if first else None)
+
+
+def holder(row: list[Any]) -> Holder:
+    token, fence, process, job, job_id, age, time_left = row
+    pid, _, host = process.partition("@")
+    return Holder(
+        token, int(fence), host, int(pid), job or None, job_id or None, age / 1000, time_left / 1000
+    )
+
+
+def rival(reply: Any) -> Rival | None:
+    return None if reply is True else Rival(holder(reply[0]), reply[1], reply[2] or "")
+
+
+def seconds(reply: Any) -> float | None:
+    return None if reply is False else float(reply) / 1000
+
+
+def inspection(reply: Any) -> Inspection:
+    return Inspection(tuple(map(holder, reply[0])), reply[1])
+
+
+def line(reply: Any) -> list[InLine]:
+    rows = sorted(reply or (), key=lambda row: int(row[0]))
+    return [
+        InLine(state, process or None, job or None, job_id or None, queue or None, waited / 1000)
+        for _, state, process, job, job_id, queue, waited in rows
+    ]
+
+
+def restored(reply: Any) -> Restored | None:
+    return Restored(reply[0] / 1000, holder(reply[1])) if reply else None
