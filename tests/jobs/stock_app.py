@@ -32,11 +32,21 @@ def build(env=os.environ):
             await asyncio.sleep(0.01)
         await redis.rpush("done", n)
 
+    @app.job(locks.without_overlapping("k", shared=True))
+    async def say(n: int):
+        print("said it", n)
+
     @app.job()
     async def nudge():
         await asyncio.sleep(0.05)
 
-    app.jobs = {"nudge": nudge, "deposit": deposit, "in_order": in_order, "gated": gated}
+    app.jobs = {
+        "nudge": nudge,
+        "deposit": deposit,
+        "in_order": in_order,
+        "gated": gated,
+        "say": say,
+    }
     app.redis = redis
     return app
 

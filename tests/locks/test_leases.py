@@ -3,11 +3,13 @@
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 
 import pytest
 
 from aiolocks import LockBusy, LockLost, Locks
 from testbed.processes import python, until
+from testbed.servers import leftovers
 
 from ..conftest import Events
 from ..helpers import cancel, held, is_free, keep, subscribed, take, waiting
@@ -258,3 +260,50 @@ async def test_a_grant_that_was_taken_away_before_it_was_heard_of(locks, server)
     await waiting(locks, "k", 1)
     await (await locks.restore("k", third.token)).release()
     assert (await waiter).fence > third.fence
+
+
+@pytest.mark.parametrize("enter", [asyncio.gather, lambda entry: asyncio.wait_for(entry, 5)])
+async def test_a_block_that_was_entered_in_a_helper_task_is_stopped(locks, other, enter):
+    with pytest.raises(LockLost):
+        async with asyncio.timeout(5), AsyncExitStack() as stack:
+            await enter(stack.enter_async_context(locks.lock("k", ttl=1)))
+            await asyncio.shield(other.force_release("k"))
+            await asyncio.Event().wait()
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_one_try_gets_past_any_number_of_dead_waiters(locks, server, spawn):
+    holder = spawn(python(HOLDER, server.url, 2001))
+    await waiting(locks, "k", 2000)
+    holder.kill()
+    await asyncio.sleep(1.1)  # their ttl; a look at the key would start clearing them away
+    await take(locks, "k", wait=0)
+    assert not leftovers(server)
+
+
+INTERRUPTED = """if True:
+    import random, signal, sys, time, aiolocks
+    locks, chance, count = aiolocks.Locks(sys.argv[1]), random.Random(1), 0
+    class Alarm(BaseException): pass
+    def ring(*_): raise Alarm
+    @locks.without_overlapping("k{n}", shared=True)
+    def work(n): pass
+    work(0)
+    signal.signal(signal.SIGALRM, ring)
+    while count < 1000:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.00001, 0.001))
+            for _ in range(100):
+                work(count)
+        except Alarm:
+            count += 1
+    work(count - 1)
+    print("done")
+    time.sleep(60)"""
+
+
+async def test_interrupted_sync_calls_strand_nothing(locks, server, spawn):
+    process = spawn(python(INTERRUPTED, server.url))
+    await process.says("done")
+    await until(lambda: not leftovers(server), timeout=5)  # far less than a lease
+    assert process.alive
