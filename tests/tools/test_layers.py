@@ -4,7 +4,7 @@ from importlib.util import resolve_name
 from testbed.processes import ROOT
 
 LAYERS = [
-    {"errors", "events", "snapshot", "extras", "timer"},
+    {"errors", "events", "snapshot", "extras", "timer", "trouble"},
     {"store"},
     {"options"},
     {"listeners"},

@@ -1,0 +1,54 @@
+"""Logs a lasting problem once when it begins, and once when it is over."""
+
+import asyncio
+import logging
+from contextvars import Context
+from time import monotonic
+
+log = logging.getLogger("aiolocks")
+
+
+class Trouble:
+    """`what` is a noun phrase: "the outage of Redis at host:6379".
+
+    With `over_after`, it also ends by itself once it has not been seen for that many seconds.
+    """
+
+    def __init__(self, what: str, over_after: float | None = None) -> None:
+        self._what = what
+        self._over_after = over_after
+        self._since: float | None = None
+        self._last_seen = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def ongoing(self) -> bool:
+        return self._since is not None
+
+    def began(self, cause: str) -> None:
+        """Call it each time that the problem shows. Only the first is logged."""
+        self._last_seen = monotonic()
+        if self._since is None:
+            self._since = self._last_seen
+            log.warning("%s began: %s", self._what, cause)
+            self._end_when_quiet()
+
+    def ended(self) -> None:
+        if self._since is not None:
+            log.info("%s is over after %.1f s", self._what, monotonic() - self._since)
+            self.forget()
+
+    def forget(self) -> None:
+        """Stop following it, without claiming that it is over."""
+        if self._timer is not None:
+            self._timer.cancel()
+        self._since = self._timer = None
+
+    def _end_when_quiet(self) -> None:
+        if self._over_after is None:
+            return
+        if (left := self._last_seen + self._over_after - monotonic()) <= 0:
+            self.ended()
+        else:
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(left, self._end_when_quiet, context=Context())
