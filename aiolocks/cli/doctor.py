@@ -53,15 +53,20 @@ def _examine(server: survey.ServerInfo) -> Iterator[Finding]:
         remedy = "Allow +info, or check the version, eviction and persistence by hand."
         yield Finding(NOTE, "version", "INFO is not allowed", remedy)
         return
-    version = fields["redis_version"]
+    version = fields.get("redis_version", "")
     name = (
         f"Valkey {fields['valkey_version']}" if "valkey_version" in fields else f"Redis {version}"
     )
-    if tuple(map(int, version.split(".")[:2])) < OLDEST:
+    if not version:
+        yield Finding(NOTE, "version", "unknown: INFO does not say", "Check it by hand.")
+    elif tuple(map(int, version.split(".")[:2])) < OLDEST:
         yield Finding(PROBLEM, "version", name, "Upgrade to Redis 6.2 or later, or to Valkey.")
     else:
         yield Finding(OK, "version", name)
-    if policy := server.eviction_policy:
+    if not server.tells_eviction_policy:
+        remedy = "Check by hand that a full server does not evict keys."
+        yield Finding(NOTE, "eviction", "unknown: INFO has no maxmemory_policy", remedy)
+    elif policy := server.eviction_policy:
         text = f"maxmemory-policy is {policy}, so a full server drops locks that are held"
         yield Finding(PROBLEM, "eviction", text, "Set maxmemory-policy to noeviction.")
     else:

@@ -12,6 +12,8 @@ _STATES = (
     ("maxmemory", "is out of memory", False),
     ("read only", "is read-only", False),
     ("is loading", "is still loading", False),
+    ("authentication required", "needs a password", True),
+    ("unauthenticated", "needs a password", True),
     ("wrongtype", "has a key under the namespace that is not ours", True),
     ("no permissions", "denies access", True),
     ("user executing the script", "denies access", True),
@@ -36,9 +38,8 @@ class Failure:
             state, permanent = "refused the user name or password", True
         elif isinstance(error, NoPermissionError):
             state, permanent = "denies access", True
-        else:
-            known = (row[1:] for row in _STATES if row[0] in text.lower())
-            state, permanent = next(known, (state, permanent))
+        known = (row[1:] for row in _STATES if row[0] in str(error).lower())
+        state, permanent = next(known, (state, permanent))
         return cls(f"Redis at {servers.address} {state} ({text})", permanent)
 
     def error(self, key: str | None = None) -> LockUnavailable:

@@ -6,6 +6,7 @@ an exchange in half: a clean-up is simply queued behind the operation that it un
 
 import asyncio
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
@@ -14,11 +15,14 @@ from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import ConnectionError as RedisConnectionError
 
 from . import script
+from .endpoint import hang_up
 from .failures import Failure
-from .servers import hang_up
 from .watchdog import Watchdog
+
+log = logging.getLogger("aiolocks")
 
 BATCH_SIZE = 50
 BATCH_BODY_BYTES = 512 * 1024
@@ -30,9 +34,14 @@ GATHER_FOR = 0.002
 QUIET_PASSES = 4
 FEW = 16
 ANSWER_WITHIN = 3.0
+# Each timeout makes a pipe more patient for a while, or a slow server would never get to answer.
+PATIENCE_STEP, MOST_EXTRA_PATIENCE, PATIENT_FOR = 0.25, 1.0, 30.0
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_encode = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, allow_nan=False
+).encode
 _decode = json.JSONDecoder().raw_decode
+_ENCODING_ERRORS = (TypeError, ValueError, RecursionError)
 
 T = TypeVar("T")
 
@@ -49,14 +58,15 @@ class Owner(Protocol):
     """What a pipe needs from the store that it works for."""
 
     loop: asyncio.AbstractEventLoop
-    reply_timeout: float
     receive: Callable[[list[list[Any]], Sequence[bytes]], None]
 
+    def reply_timeout(self) -> float: ...
     async def connect(self, shard: str) -> AbstractConnection: ...
     def header(self) -> list[Any]: ...
     def failed(self, error: Exception) -> Failure: ...
+    def keeps_failing(self, pipe: "Pipe", failure: Failure) -> None: ...
     def refused(self, text: str) -> Failure: ...
-    def recovered(self) -> None: ...
+    def recovered(self, pipe: "Pipe") -> None: ...
 
 
 class Pipe:
@@ -68,10 +78,12 @@ class Pipe:
         self._command = (b"EVALSHA", script.digest(), b"%d" % len(shards), *map(str.encode, shards))
         self._in_flight: deque[list[Operation]] = deque()
         self._connection: AbstractConnection | None = None
-        self._watchdog = Watchdog()
+        self._watchdog = Watchdog(self._patience)
+        self._extra_patience = self._patient_until = 0.0
         self._failures = 0
         self._closed = False
         self._passed_at = 0.0
+        self.answered_at = -inf
         self.urgent = False  # somebody is waiting for what is queued
 
     def start(self) -> None:
@@ -79,6 +91,12 @@ class Pipe:
         if self.task is None or self.task.done():
             loop, self._passed_at = self._owner.loop, monotonic()
             self.task = loop.create_task(self._run(), name="aiolocks sender", context=Context())
+
+    async def leave_server(self) -> None:
+        """Hang up. Whatever has no reply yet is sent again on the next connection."""
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await hang_up(connection)
 
     async def close(self) -> None:
         self._closed = True
@@ -94,7 +112,11 @@ class Pipe:
                 try:
                     if self._connection is None:
                         self._connection = await self._owner.connect(self._shards[0])
-                    await self._exchange(self._connection)
+                    try:
+                        await self._exchange(self._connection)
+                    except TimeoutError:
+                        self._grow_patient()
+                        raise
                     if self._closed:
                         await self._disconnect()
                 except Exception as error:
@@ -110,21 +132,34 @@ class Pipe:
 
     async def _exchange(self, connection: AbstractConnection) -> None:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
-        # More patient each time, or a server that is merely slow would never get to answer.
-        async with watchdog.watch(self._owner.reply_timeout + min(self._failures, 4) / 4):
+        async with watchdog.watch():
             while queued or in_flight:
                 if monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()
                 self.urgent = False
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:
-                    command = connection.pack_command(*self._next_batch())
-                    await connection.send_packed_command(command, check_health=False)
+                    if self._connection is None:  # or redis-py would reconnect to the same server
+                        raise RedisConnectionError("the primary has changed")
+                    if arguments := self._next_batch():
+                        command = connection.pack_command(*arguments)
+                        await connection.send_packed_command(command, check_health=False)
+                if not in_flight:
+                    return
                 reply: Any = await connection.read_response()
                 watchdog.quiet_ticks = 0
                 self._answer(reply)
                 # Callers now queue their next step, and Redis works on it while we read on.
-                self._passed_at = monotonic()
+                self.answered_at = self._passed_at = monotonic()
                 await asyncio.sleep(0)
+
+    def _patience(self) -> float:
+        if self._extra_patience and monotonic() > self._patient_until:
+            self._extra_patience = 0.0
+        return self._owner.reply_timeout() + self._extra_patience
+
+    def _grow_patient(self) -> None:
+        self._extra_patience = min(self._extra_patience + PATIENCE_STEP, MOST_EXTRA_PATIENCE)
+        self._patient_until = monotonic() + PATIENT_FOR
 
     async def _gather(self) -> None:
         queued, quiet_passes = self.queued, 0
@@ -135,7 +170,8 @@ class Pipe:
             await asyncio.sleep(0)
             quiet_passes = 0 if monotonic() - began > BUSY_PASS else quiet_passes + 1
 
-    def _next_batch(self) -> tuple[Any, ...]:
+    def _next_batch(self) -> tuple[Any, ...] | None:
+        """The command, or None if some operations had to be taken out of the queue first."""
         queued = self.queued
         batch, bodies = queued[:BATCH_SIZE], []
         for index, (_, _, _, _, body, _) in enumerate(batch):
@@ -143,43 +179,59 @@ class Pipe:
                 bodies.append(body)
                 if sum(map(len, bodies)) >= BATCH_BODY_BYTES:
                     del batch[index + 1 :]
+        header = self._owner.header()
+        try:
+            request = _encode([*header, [each[0] for each in batch]])
+        except _ENCODING_ERRORS:
+            sendable = _fail_the_unsendable(batch)
+            if len(sendable) == len(batch):
+                raise
+            queued[: len(batch)] = sendable
+            return None
         del queued[: len(batch)]
         self._in_flight.append(batch)
-        request = _encode([*self._owner.header(), [each[0] for each in batch]])
         return (*self._command, request.encode(errors="replace"), *bodies)
 
     def _answer(self, reply: list[bytes]) -> None:
         (results, notes), _ = _decode(reply[0].decode(errors="replace"))
-        for (_, answer, _, _, _, decode), result in zip(
-            self._in_flight.popleft(), results, strict=True
+        for (call, answer, _, _, _, decode), result in zip(
+            self._in_flight[0], results, strict=True
         ):
-            if type(result) is dict:  # the script refused this operation, and ran the others
+            # The script refused this operation, and ran the others. (An empty list is `{}` too.)
+            if type(result) is dict and result:
                 result = self._owner.refused(result["error"])
             elif decode is not None:
-                result = decode(result)
+                try:
+                    result = decode(result)
+                except Exception as error:
+                    reason = f"the reply to {call[0]} cannot be read ({error!r})"
+                    result = Failure(reason, permanent=True)
             if not answer.done():
                 answer.set_result(result)
+        self._in_flight.popleft()
         if notes:
-            self._owner.receive(notes, reply)
+            try:
+                self._owner.receive(notes, reply)
+            except Exception:
+                log.exception("could not act on a notice from Redis")
         if self._failures:
             self._failures = 0
-            self._owner.recovered()
+            self._owner.recovered(self)
 
     async def _disconnect(self) -> None:
         # Every operation is safe to repeat, so whatever has no reply yet is sent again.
         while self._in_flight:
             self.queued[:0] = self._in_flight.pop()
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            await hang_up(connection)
+        await self.leave_server()
 
     async def _back_off(self, failure: Failure) -> None:
         self._failures += 1
         # The first failure is often only an idle connection that the server has closed.
         if self._failures > 1 or failure.permanent:
+            self._owner.keeps_failing(self, failure)
             self._give_up(failure)
             pause = 0.005 * 2 ** min(self._failures, 10)
-            await asyncio.sleep(min(pause, self._owner.reply_timeout / 6))
+            await asyncio.sleep(min(pause, self._owner.reply_timeout() / 6))
 
     def _give_up(self, failure: Failure) -> None:
         now, kept = monotonic(), []
@@ -191,3 +243,19 @@ class Pipe:
             if age <= max(try_for, ANSWER_WITHIN):
                 kept.append(operation)
         self.queued[:] = kept
+
+
+def _fail_the_unsendable(batch: list[Operation]) -> list[Operation]:
+    """Returns the others."""
+    sendable = []
+    for operation in batch:
+        call, answer, *_ = operation
+        try:
+            _encode([[call]])  # as deeply nested as in a request
+        except _ENCODING_ERRORS as error:
+            if not answer.done():
+                reason = f"{call[0]} cannot be sent to Redis ({error})"
+                answer.set_result(Failure(reason, permanent=True, own=True))
+        else:
+            sendable.append(operation)
+    return sendable

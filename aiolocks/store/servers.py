@@ -1,75 +1,29 @@
-"""Opens connections of our own to wherever the user's URL or client points.
+"""Finds the servers that the user's URL, client or ARQ settings point to.
 
 Only the client's settings are used. Its pool is tied to one event loop and one process, may be
 bounded, and retries and times out by rules that do not suit a lock.
 """
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
-from redis.asyncio import ConnectionPool, Redis, RedisCluster
-from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
-from redis.asyncio.sentinel import SentinelConnectionPool
+from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.crc import key_slot
 from redis.exceptions import ConnectionError as RedisConnectionError
-from redis.exceptions import RedisError
+from redis.exceptions import ResponseError
 
-FAILURES = (RedisError, OSError)
+from .endpoint import FAILURES, Endpoint, ask, hang_up
+from .sentinels import Sentinels
+from .watchdog import within
 
-_SETTINGS = ("host", "port", "path", "db", "username", "password", "credential_provider")
-_SETTING_PREFIXES = ("ssl_", "socket_keepalive", "socket_type", "client_name", "redis_connect")
+__all__ = ["FAILURES", "Endpoint", "Servers"]
 
+HEAD_START = 0.25  # how long a seed is asked alone before the next one is asked as well
 
-async def ask(connection: AbstractConnection, *command: str | bytes | int) -> Any:
-    await connection.send_command(*command)
-    return await connection.read_response()
-
-
-async def hang_up(connection: AbstractConnection) -> None:
-    with suppress(*FAILURES):
-        await connection.disconnect(nowait=True)
-
-
-class Endpoint(NamedTuple):
-    """What it takes to connect to one server."""
-
-    connection_class: Any
-    settings: dict[str, Any]
-
-    @classmethod
-    def of(cls, connection_class: Any, settings: Mapping[str, Any]) -> "Endpoint":
-        kept = {
-            name: value
-            for name, value in settings.items()
-            if name in _SETTINGS or name.startswith(_SETTING_PREFIXES)
-        }
-        return cls(connection_class, kept)
-
-    @classmethod
-    def of_pool(cls, pool: ConnectionPool) -> "Endpoint":
-        return cls.of(pool.connection_class, pool.connection_kwargs)
-
-    @property
-    def address(self) -> str:
-        host, port = self.settings.get("host", "localhost"), self.settings.get("port", 6379)
-        return str(self.settings.get("path") or f"{host}:{port}")
-
-    def at(self, host: str, port: int) -> "Endpoint":
-        return Endpoint(self.connection_class, {**self.settings, "host": host, "port": port})
-
-    async def connect(self, timeout: float) -> AbstractConnection:
-        connection: AbstractConnection = self.connection_class(
-            **self.settings, protocol=2, socket_timeout=None, socket_connect_timeout=None
-        )
-        try:
-            async with asyncio.timeout(timeout):
-                await connection.connect()  # type: ignore[no-untyped-call,unused-ignore]
-        except BaseException:
-            await hang_up(connection)
-            raise
-        return connection
+_LAST_SLOT = 16383
+_MOVED = re.compile(r"(MOVED )?\d+ \S*:\d+")
 
 
 class Servers:
@@ -77,11 +31,14 @@ class Servers:
 
     def __init__(self, redis: object) -> None:
         self.cluster = False
+        self.sentinels: Sentinels | None = None
         self.warned_of_eviction = False
-        self._service: str | None = None
         self._remap: Any = None
+        self._slots_refusal: str | None = None
+        if _is_arq_settings(redis):
+            redis = _client_for_arq(redis)
         if isinstance(redis, str):
-            self._primary = _parse(redis)
+            self._primary = Endpoint.of_url(redis.strip())
             self._seeds = [self._primary]
         elif isinstance(redis, RedisCluster):
             nodes = redis.nodes_manager.startup_nodes.values()
@@ -94,91 +51,123 @@ class Servers:
         elif not isinstance(redis, Redis):
             raise TypeError(_not_a_client(redis))
         elif isinstance(pool := redis.connection_pool, SentinelConnectionPool):
-            secure = issubclass(pool.connection_class, SSLConnection)
-            self._primary = Endpoint.of(
-                SSLConnection if secure else Connection, pool.connection_kwargs
-            )
-            self._service = pool.service_name
-            sentinels = pool.sentinel_manager.sentinels
-            self._seeds = [Endpoint.of_pool(each.connection_pool) for each in sentinels]
+            self.sentinels = Sentinels(pool)
+            self._primary, self._seeds = self.sentinels.primary, self.sentinels.endpoints
         else:
             self._primary = Endpoint.of_pool(pool)
             self._seeds = [self._primary]
-        self.address = f"sentinel:{self._service}" if self._service else self._primary.address
+        self.address = (
+            f"sentinel:{self.sentinels.service}" if self.sentinels else self._primary.address
+        )
         self.addresses = [each.address for each in self._seeds] if self.cluster else [self.address]
         self.database = int(self._primary.settings.get("db") or 0)
 
     def explain(self, error: BaseException) -> str:
         """The error as one line that is safe to print."""
         text = " ".join(str(error).split()) or "no reply in time"
+        if self._slots_refusal and _MOVED.fullmatch(text):
+            text = f"the key is on another node, and CLUSTER SLOTS fails: {self._slots_refusal}"
         for endpoint in (self._primary, *self._seeds):
             if password := endpoint.settings.get("password"):
                 text = text.replace(str(password), "***")
         return text
 
-    async def connect(self, key: str, timeout: float) -> AbstractConnection:
-        """A connection to the primary that has `key` now."""
+    async def primary_for(self, key: str, timeout: float) -> Endpoint:
+        """The primary that has `key` now."""
         slot = key_slot(key.encode())
         for first, last, endpoint in await self._slots(timeout):
             if first <= slot <= last:
-                return await endpoint.connect(timeout)
+                return endpoint
         raise RedisConnectionError(f"no node of the cluster serves slot {slot}")
 
     async def primaries(self, timeout: float) -> list[Endpoint]:
         return list({each.address: each for _, _, each in await self._slots(timeout)}.values())
 
     async def _slots(self, timeout: float) -> list[tuple[int, int, Endpoint]]:
+        if self.sentinels:
+            return [(0, _LAST_SLOT, await self.sentinels.find_primary(timeout))]
         if self.cluster:
-            return await self._cluster_slots(timeout)
-        primary = self._primary
-        if self._service:
-            question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
-            host, port = await self._ask_a_seed(timeout, *question)
-            primary = primary.at(host.decode(), int(port))
-        return [(0, 16383, primary)]
+            try:
+                return await self._cluster_slots(timeout)
+            except ResponseError as error:
+                # A server that shards behind one address has slots, and routes them by itself.
+                self._slots_refusal = str(error)
+        return [(0, _LAST_SLOT, self._primary)]
 
     async def _cluster_slots(self, timeout: float) -> list[tuple[int, int, Endpoint]]:
+        async with within(timeout):
+            seed, ranges = await self._ask_the_seeds(timeout)
         slots, known = [], {}
-        for first, last, *nodes in await self._ask_a_seed(timeout, "CLUSTER", "SLOTS"):
-            endpoints = [self._node(host, port) for host, port, *_ in nodes]
+        for first, last, *nodes in ranges:
+            endpoints = [self._node(seed, host, port) for host, port, *_ in nodes]
             slots.append((first, last, endpoints[0]))
             known.update({each.address: each for each in endpoints})
-        self._seeds = list(({each.address: each for each in self._seeds} | known).values())
+        # The seed that answered is asked first next time.
+        self._seeds = list(({each.address: each for each in (seed, *self._seeds)} | known).values())
+        self._slots_refusal = None
         return slots
 
-    def _node(self, host: bytes | None, port: int) -> Endpoint:
+    def _node(self, asked: Endpoint, host: bytes | None, port: int) -> Endpoint:
         # No host means the one that was asked.
-        address = (host.decode() if host else self._seeds[0].settings["host"], port)
+        address = (host.decode() if host else asked.settings["host"], port)
         return self._primary.at(*(self._remap(address) if self._remap else address))
 
-    async def _ask_a_seed(self, timeout: float, *question: str) -> Any:
-        """The first answer. A seed that gives none goes to the back."""
-        failure: Exception = RedisConnectionError(f"no answer to {' '.join(question)}")
-        for seed in list(self._seeds):
-            try:
-                connection = await seed.connect(timeout)
-                try:
-                    async with asyncio.timeout(timeout):
-                        if answer := await ask(connection, *question):
-                            return answer
-                finally:
-                    await hang_up(connection)
-            except FAILURES as error:
-                failure = error
-            self._seeds = [*(each for each in self._seeds if each is not seed), seed]
-        raise failure
+    async def _ask_the_seeds(self, timeout: float) -> tuple[Endpoint, Any]:
+        """The first answer. Every seed is asked within half of `timeout`, however many hang."""
+        seeds, tasks = list(self._seeds), []
+        head_start = min(HEAD_START, timeout / 2 / len(seeds))
+        pending: set[asyncio.Task[tuple[Endpoint, Any]]] = set()
+        try:
+            while seeds or pending:
+                if seeds:
+                    tasks.append(asyncio.create_task(_ask_for_slots(seeds.pop(0), timeout)))
+                    pending.add(tasks[-1])
+                done, pending = await asyncio.wait(
+                    pending,
+                    timeout=head_start if seeds else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                for task in done:
+                    if task.exception() is None:
+                        return task.result()
+            return tasks[-1].result()  # they all failed, so this raises
+        finally:
+            for task in pending:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _parse(url: str) -> Endpoint:
+async def _ask_for_slots(seed: Endpoint, timeout: float) -> tuple[Endpoint, Any]:
+    connection = await seed.connect(timeout)
     try:
-        settings: dict[str, Any] = dict(parse_url(url.strip()))
-    except ValueError:
-        # The parser's own message can quote a piece of the password.
+        if ranges := await ask(connection, "CLUSTER", "SLOTS"):
+            return seed, ranges
+        raise RedisConnectionError(f"the node at {seed.address} knows of no slots")
+    finally:
+        await hang_up(connection)
+
+
+def _is_arq_settings(value: object) -> bool:
+    names = {(kind.__module__, kind.__name__) for kind in type(value).__mro__}
+    return ("arq.connections", "RedisSettings") in names
+
+
+def _client_for_arq(settings: Any) -> object:
+    """The client that `arq.create_pool` would make, as far as a lock uses it."""
+    options = {"db": settings.database, "username": settings.username}
+    options |= {"password": settings.password, "ssl": settings.ssl}
+    if settings.ssl:
+        options |= {name: each for name, each in vars(settings).items() if name.startswith("ssl_")}
+    if isinstance(settings.host, str) == bool(settings.sentinel):
         raise ValueError(
-            "the Redis address is not a valid URL: write redis://[user:password@]host[:port][/db], "
-            "rediss://... or unix://..., with special characters in the password percent-encoded"
-        ) from None
-    return Endpoint.of(settings.get("connection_class", Connection), settings)
+            "RedisSettings.host must be a list of (host, port) with sentinel=True, "
+            "and a str without"
+        )
+    if settings.sentinel:
+        sentinel: Any = Sentinel(settings.host, **options)  # type: ignore[no-untyped-call,unused-ignore]
+        return sentinel.master_for(settings.sentinel_master)
+    path = settings.unix_socket_path
+    return Redis(host=settings.host, port=settings.port, unix_socket_path=path, **options)
 
 
 def _not_a_client(value: object) -> str:
@@ -187,4 +176,7 @@ def _not_a_client(value: object) -> str:
         return "redis must be a client: pass redis.asyncio.Sentinel(...).master_for(name)"
     if kind.__module__ in ("redis.client", "redis.cluster"):
         return f"redis is a synchronous client: use redis.asyncio.{kind.__name__} or a URL"
-    return f"redis must be a URL or a redis.asyncio client, not {kind.__name__}"
+    return (
+        "redis must be a URL or a redis.asyncio client, or ARQ's RedisSettings, "
+        f"not {kind.__name__}"
+    )

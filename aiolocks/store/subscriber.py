@@ -8,18 +8,22 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 from contextvars import Context
+from time import monotonic
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
-from redis.exceptions import NoPermissionError
+from redis.exceptions import ResponseError
 
-from .servers import Servers, hang_up
-from .watchdog import Watchdog
+from ..trouble import Trouble
+from .endpoint import ask, hang_up
+from .servers import Servers
+from .watchdog import Watchdog, within
 
 log = logging.getLogger("aiolocks")
 
 CONNECT_TIMEOUT = 2.0
 PING_EVERY = 5.0
+ASK_AGAIN_AFTER = 5.0  # when the server has refused
 
 
 class Subscriber:
@@ -29,13 +33,18 @@ class Subscriber:
         channels: list[str],
         on_note: Callable[[list[Any]], None],
         on_subscribed: Callable[[], None],
+        server_answered_since: Callable[[float], bool],
     ) -> None:
         self.task: asyncio.Task[None] | None = None
         self._servers = servers
         self._always = self._channels = channels
         self._on_note = on_note
         self._on_subscribed = on_subscribed
-        self._watchdog = Watchdog()
+        self._server_answered_since = server_answered_since
+        self._trouble = Trouble(f"the lack of wake-ups from Redis at {servers.address}")
+        self._failing_since: float | None = None
+        self._pinged = False
+        self._watchdog = Watchdog(lambda: CONNECT_TIMEOUT if self._pinged else PING_EVERY)
         self._pause = 0.0
 
     def start(self) -> None:
@@ -46,10 +55,13 @@ class Subscriber:
     def listen_to(self, queues: Iterable[str]) -> None:
         """Set the extra channels. It is rare, so it simply reconnects."""
         self._channels = [*self._always, *sorted(set(queues))]
-        if self.task is not None:
-            self.task.cancel()
-            self.task = None
+        self.reconnect()
         self.start()
+
+    def reconnect(self) -> None:
+        if self.task is not None and self.task.cancel():
+            self.task = None
+            self.start()
 
     async def close(self) -> None:
         if self.task is not None:
@@ -59,43 +71,70 @@ class Subscriber:
 
     async def _run(self) -> None:
         while True:
+            since = self._failing_since
+            # Otherwise the whole server may be down, which the pipes report.
+            fails_alone = since is not None and self._server_answered_since(since)
             try:
-                # A cluster sends every publication to every node, so any one will do.
-                connection = await self._servers.connect(self._channels[0], CONNECT_TIMEOUT)
-                try:
-                    await self._listen(connection)
-                finally:
-                    await hang_up(connection)
-            except NoPermissionError:
-                log.warning(
-                    "Redis at %s denies SUBSCRIBE to %s, so locks pass on slowly: allow the "
-                    "namespace's channels in the ACL",
-                    self._servers.address,
-                    self._channels[0],
-                )
-                return
+                await self._connect_and_listen()
             except Exception as error:  # a credential provider may raise anything
-                log.debug("no wake-ups for now: %s", self._servers.explain(error))
+                cause = self._servers.explain(error)
+                log.debug("no wake-ups for now: %s", cause)
+                if self._failing_since is None:
+                    self._failing_since = monotonic()
+                elif fails_alone and self._server_answered_since(self._failing_since):
+                    self._warn(f"their connection fails ({cause})")
             await asyncio.sleep(self._pause)
             self._pause = min(2 * self._pause + 0.01, 0.5)
 
+    async def _connect_and_listen(self) -> None:
+        # A cluster sends every publication to every node, so any one will do.
+        primary = await self._servers.primary_for(self._channels[0], CONNECT_TIMEOUT)
+        connection = await primary.connect(CONNECT_TIMEOUT)
+        try:
+            await self._subscribe(connection)
+            await self._listen(connection)
+        except ResponseError as error:
+            self._warn(
+                f"it denies SUBSCRIBE to {self._channels[0]} ({self._servers.explain(error)}), "
+                "and should allow the namespace's channels"
+            )
+            self._pause = ASK_AGAIN_AFTER
+        finally:
+            await hang_up(connection)
+
+    async def _subscribe(self, connection: AbstractConnection) -> None:
+        denial = None
+        async with within(CONNECT_TIMEOUT):
+            try:  # the script cannot report this, since it must not fail work already done
+                await ask(connection, "PUBLISH", self._channels[0], "[]")
+            except ResponseError as error:
+                denial = self._servers.explain(error)
+            await connection.send_command("SUBSCRIBE", *self._channels)
+            confirmed = 0
+            while confirmed < len(self._channels):
+                reply: Any = await connection.read_response()
+                confirmed += reply[0] == b"subscribe"
+                self._handle(reply)
+        self._pause, self._failing_since = 0.0, None
+        if denial is None:
+            self._trouble.ended()
+        else:
+            self._warn(f"it denies PUBLISH ({denial})")
+        self._on_subscribed()
+
     async def _listen(self, connection: AbstractConnection) -> None:
-        await connection.send_command("SUBSCRIBE", *self._channels)
-        pinged = False
+        self._pinged = False
         while True:
             try:
-                async with self._watchdog.watch(CONNECT_TIMEOUT if pinged else PING_EVERY):
+                async with self._watchdog.watch():
                     while True:
                         reply: Any = await connection.read_response(disconnect_on_error=False)
-                        self._watchdog.quiet_ticks = 0
+                        self._watchdog.quiet_ticks, self._pinged = 0, False
                         self._handle(reply)
-                        if pinged:
-                            pinged = False
-                            break
             except TimeoutError:
-                if pinged:
+                if self._pinged:
                     raise
-                pinged = True
+                self._pinged = True
                 await connection.send_command("PING")
 
     def _handle(self, reply: list[Any]) -> None:
@@ -104,6 +143,6 @@ class Subscriber:
                 self._on_note(json.loads(reply[2]))
             except Exception:
                 log.exception("ignored a message on %r that is not ours", reply[1])
-        elif reply[0] == b"subscribe" and reply[2] == len(self._channels):
-            self._pause = 0.0
-            self._on_subscribed()
+
+    def _warn(self, cause: str) -> None:
+        self._trouble.began(f"{cause}. Locks pass between processes slowly.")

@@ -1,6 +1,5 @@
 """Questions for whole servers rather than for one key, each on a connection of its own."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -11,8 +10,10 @@ from typing import Any
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
+from .endpoint import FAILURES, Endpoint, ask, hang_up
 from .failures import Failure
-from .servers import FAILURES, Endpoint, Servers, ask, hang_up
+from .servers import Servers
+from .watchdog import within
 
 log = logging.getLogger("aiolocks")
 
@@ -29,8 +30,12 @@ class ServerInfo:
     fields: dict[str, str]
 
     @property
+    def tells_eviction_policy(self) -> bool:
+        return "maxmemory_policy" in self.fields
+
+    @property
     def eviction_policy(self) -> str | None:
-        """The policy, if keys can be evicted at all."""
+        """The policy, if it is known that keys can be evicted."""
         policy = self.fields.get("maxmemory_policy", "noeviction")
         return None if policy == "noeviction" or self.fields.get("maxmemory") == "0" else policy
 
@@ -40,13 +45,14 @@ class ServerInfo:
 
     @property
     def keeps_messages(self) -> bool:
-        return self.has_aof and not (self.eviction_policy or "").startswith("allkeys")
+        evicts_any_key = (self.eviction_policy or "").startswith("allkeys")
+        return self.has_aof and self.tells_eviction_policy and not evicts_any_key
 
 
 @asynccontextmanager
 async def visit(servers: Servers, endpoint: Endpoint) -> AsyncIterator[Ask]:
     async def question(*command: str | bytes | int) -> Any:
-        async with asyncio.timeout(TIMEOUT):
+        async with within(TIMEOUT):
             return await ask(connection, *command)
 
     try:
