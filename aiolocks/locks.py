@@ -20,7 +20,7 @@ from .leases.scope import running_task
 from .options import Duration
 from .snapshot import Snapshot
 from .store.layout import Layout
-from .store.servers import Servers
+from .store.servers import Servers, ServerSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -31,13 +31,13 @@ _DEFAULT_BACKOFF = Backoff()
 class Locks:
     """Locks on one Redis, under one namespace. Build it once, at import time.
 
-    `redis` is a URL or a `redis.asyncio` client, of which only the settings are used. `ttl` is how
-    long a dead holder keeps a lock. Durations everywhere are seconds or timedeltas.
+    `redis` is a URL, ARQ's `RedisSettings`, or a `redis.asyncio` client, of which only the settings
+    are used. `ttl` is how long a dead holder keeps a lock. Durations are seconds or timedeltas.
     """
 
     def __init__(
         self,
-        redis: "str | Redis | RedisCluster",
+        redis: "str | Redis | RedisCluster | ServerSettings",
         *,
         namespace: str = "aiolocks",
         ttl: Duration = 30,

@@ -1,9 +1,9 @@
 """Logs a lasting problem once when it begins, and once when it is over."""
 
-import asyncio
 import logging
-from contextvars import Context
 from time import monotonic
+
+from .timer import Timer
 
 log = logging.getLogger("aiolocks")
 
@@ -19,7 +19,7 @@ class Trouble:
         self._over_after = over_after
         self._since: float | None = None
         self._last_seen = 0.0
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer = Timer(self._end_when_quiet)
 
     @property
     def ongoing(self) -> bool:
@@ -40,9 +40,8 @@ class Trouble:
 
     def forget(self) -> None:
         """Stop following it, without claiming that it is over."""
-        if self._timer is not None:
-            self._timer.cancel()
-        self._since = self._timer = None
+        self._timer.cancel()
+        self._since = None
 
     def _end_when_quiet(self) -> None:
         if self._over_after is None:
@@ -50,5 +49,4 @@ class Trouble:
         if (left := self._last_seen + self._over_after - monotonic()) <= 0:
             self.ended()
         else:
-            loop = asyncio.get_running_loop()
-            self._timer = loop.call_later(left, self._end_when_quiet, context=Context())
+            self._timer.fire_within(left)

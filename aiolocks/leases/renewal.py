@@ -15,6 +15,7 @@ Reason = Literal["taken", "expired", "max_hold"]
 # The holder stops a little before Redis lets the next one in.
 USABLE = 0.98
 _LEFT_AT_RENEWAL = USABLE - 1 / 3  # as a share of the ttl
+_SHORT_TTL = 16
 
 
 class Renewable(Protocol):
@@ -39,8 +40,7 @@ class Renewal:
         self._usual_ttl = usual_ttl = min(ttl, usual_ttl)
         # None while a renewal is on its way.
         self._check_at: float | None = renewal_time(sent, usual_ttl)
-        if ttl < 16:
-            runtime.store.link.hurry_for(ttl)
+        self._hurry()
         self.schedule()
 
     def schedule(self) -> None:
@@ -65,9 +65,14 @@ class Renewal:
             hold.lose("max_hold")
         elif self in self.runtime.renewer.kept:  # an earlier item's loss may have ended this one
             self._check_at = None
+            self._hurry()
             answer = hold.renew(hold.request.ttl, exactly=False)
             answer.add_done_callback(lambda _: self._answered(now, answer.result()))
             self.schedule()
+
+    def _hurry(self) -> None:
+        if (ttl := self._hold.request.ttl) < _SHORT_TTL:
+            self.runtime.store.link.hurry_for(ttl)
 
     def _answered(self, sent: float, outcome: bool | Failure) -> None:
         hold = self._hold

@@ -6,7 +6,7 @@ bounded, and retries and times out by rules that do not suit a lock.
 
 import asyncio
 import re
-from typing import Any
+from typing import Any, Protocol
 
 from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
@@ -24,6 +24,13 @@ HEAD_START = 0.25  # how long a seed is asked alone before the next one is asked
 
 _LAST_SLOT = 16383
 _MOVED = re.compile(r"(MOVED )?\d+ \S*:\d+")
+
+
+class ServerSettings(Protocol):
+    """ARQ's `RedisSettings`, which cannot be imported where ARQ is not installed."""
+
+    database: int
+    sentinel_master: str
 
 
 class Servers:

@@ -163,3 +163,34 @@ async def test_parked_jobs_run_by_the_limit_that_is_deployed(make_app, locks, be
         await new.start_worker()
     await asyncio.gather(*map(new.result, handles))
     assert max(seen) == after
+
+
+@pytest.mark.parametrize("trouble", ["cannot be reached", "refused the user name or password"])
+async def test_a_workers_trouble_is_one_warning_and_is_not_called_busy(
+    make_app, make_locks, framework, server, proxy, caplog, trouble
+):
+    caplog.set_level("INFO", "aiolocks")
+    server.do("ACL", "SETUSER", "app", "reset", "on", ">right", "~*", "&*", "+@all")
+    locks = make_locks(f"redis://app:right@127.0.0.1:{proxy.port}")
+    app, events = make_app(locks, **{"park": True} if framework == "taskiq" else {}), Events(locks)
+
+    @app.job(locks.without_overlapping(backoff=0.1))
+    async def job():
+        return "ran"
+
+    await app.start_worker()
+    await app.result(await app.send(job))
+    if "password" in trouble:
+        server.do("ACL", "SETUSER", "app", "resetpass", ">changed")
+        proxy.cut()
+    else:
+        proxy.go_down()
+    handles = [await app.send(job) for _ in range(3)]
+    await events.wait("deferred", 3)
+    assert {event.reason for event in events.named("deferred")} == {"unavailable"}
+    assert "is busy" not in caplog.text
+    server.do("ACL", "SETUSER", "app", ">right")
+    proxy.come_back()
+    assert await asyncio.gather(*map(app.result, handles)) == ["ran"] * 3
+    (warning,) = [each.getMessage() for each in caplog.records if each.levelname == "WARNING"]
+    assert trouble in warning and "is over" in caplog.text

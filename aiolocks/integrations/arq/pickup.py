@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from arq.utils import timestamp_ms
@@ -19,6 +19,7 @@ from ...jobs.stamp import Stamp
 from ...leases.scope import running_task
 from ...store.servers import FAILURES
 from ...store.store import ms
+from ...trouble import Trouble
 from .functions import STAMP
 from .queue import Queues
 from .waker import Waker
@@ -43,6 +44,7 @@ class Station:
     retries: bool
     can_abort: bool
     expires_extra_ms: int
+    stuck: Trouble = field(default_factory=lambda: Trouble("the failure to put blocked jobs back"))
 
 
 class Pickup(Delivery):
@@ -128,8 +130,9 @@ class Pickup(Delivery):
                 self.queue, job_id, score, tries, self._restamped(), expiry, station.can_abort
             )
         except FAILURES as error:
-            log.debug("could not put job %r back yet: %r", job_id, error)
+            station.stuck.began(f"job {job_id!r} waits in its slot ({error!r})")
             return False
+        station.stuck.ended()
         self.blocked = True
         return True
 

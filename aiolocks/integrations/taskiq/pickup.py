@@ -10,7 +10,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from types import FrameType
 from typing import Any
@@ -34,6 +34,7 @@ from ...jobs.run import Run
 from ...jobs.stamp import Stamp, new_id
 from ...jobs.threads import PASS, write_pass
 from ...leases.scope import running_task
+from ...trouble import Trouble
 from .messages import LABEL, PIPELINE_STEP, delay_of, rewrite
 
 log = logging.getLogger("aiolocks")
@@ -53,6 +54,7 @@ class Station:
     redelivers_after: float
     queue: str = ""  # set once it is known that messages can be parked
     on_park: Callable[[float], object] = float
+    stuck: Trouble = field(default_factory=lambda: Trouble("the failure to put blocked jobs back"))
 
 
 class Pickup(Delivery):
@@ -151,8 +153,9 @@ class Pickup(Delivery):
             else:
                 await self._station.kick(self._as_message())
         except Exception as error:
-            log.debug("could not send task %r round yet: %r", self.stamp.job_id, error)
+            self._station.stuck.began(f"task {self.stamp.job_id!r} waits in its slot ({error!r})")
             return False
+        self._station.stuck.ended()
         return True
 
     def _as_message(self) -> BrokerMessage:
