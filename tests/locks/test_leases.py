@@ -196,14 +196,37 @@ async def test_an_acquired_lease_is_renewed_by_async_with(locks):
             pytest.fail("ran without the lock")
 
 
-async def test_a_wrong_wall_clock_changes_nothing(locks, other, monkeypatch):
-    before, real = await take(other, "k"), time.time
-    for skew in (-600, 600):
-        monkeypatch.setattr(time, "time", lambda skew=skew: real() + skew)
-        monkeypatch.setattr(time, "time_ns", lambda skew=skew: int((real() + skew) * 1e9))
-        async with locks.lock("k", ttl=20) as lease:
-            assert 10 < (await held(other, "k"))[0].time_left <= 20
-            assert 0 < lease.fence - before.fence < 60 * 10**6
+# The clock is replaced before aiolocks is imported, since a module may bind the function itself.
+WRONG_CLOCK = """if True:
+    import sys, time
+    real, skew = time.time, float(sys.argv[2])
+    time.time = lambda: real() + skew
+    time.time_ns = lambda: int(time.time() * 1e9)
+
+    import asyncio, aiolocks
+    locks = aiolocks.Locks(sys.argv[1], ttl=2)
+    async def main():
+        global skew
+        async with locks.lock("k") as lease:
+            print(lease.fence, "holding")
+            skew = -skew
+            while not (await locks.inspect("k")).waiting:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(2.5)  # longer than the lease
+            assert not lease.lost
+        await locks.aclose()
+    asyncio.run(main())"""
+
+
+@pytest.mark.parametrize("skew", [-600, 600], ids=["jumps forward", "jumps back"])
+async def test_a_wrong_wall_clock_changes_nothing(locks, server, spawn, skew):
+    before = await take(locks, "k")
+    holder = spawn(python(WRONG_CLOCK, server.url, skew))
+    await holder.says("holding")
+    assert 0 < (await held(locks, "k"))[0].time_left <= 2
+    after = await take(locks, "k", wait=15)
+    assert await holder.exited() == 0, holder.output
+    assert before.fence < int(holder.output.split()[0]) < after.fence < before.fence + 60 * 10**6
 
 
 async def test_closing_under_a_holder_does_not_cost_it_the_lock(make_locks):
