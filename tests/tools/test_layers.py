@@ -1,6 +1,8 @@
 import ast
 from importlib.util import resolve_name
 
+import pytest
+
 from testbed.processes import ROOT
 
 LAYERS = [
@@ -16,23 +18,52 @@ LAYERS = [
 ]
 
 
+LEVEL = {part: index for index, parts in enumerate(LAYERS) for part in parts}
+
+
 def part_of(module):
-    names = module.split(".")[1:]
-    return ".".join(names[:2] if names[0] == "integrations" else names[:1])
+    """A name that is no module, such as `aiolocks.Locks`, belongs to its package's __init__."""
+    names = [*module.split(".")[1:], "__init__"]
+    package, name = ("integrations.", names[1]) if names[0] == "integrations" else ("", names[0])
+    path = ROOT / "aiolocks" / package.rstrip(".") / name
+    return package + (name if path.is_dir() or path.with_suffix(".py").exists() else "__init__")
+
+
+def imports(module, source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{each.name}" for each in node.names)
+
+
+def wrong_imports(module, source):
+    mine = part_of(module)
+    ours = [name for name in imports(module, source) if name.split(".")[0] == "aiolocks"]
+    return [name for name in ours if part_of(name) != mine and LEVEL[part_of(name)] >= LEVEL[mine]]
 
 
 def test_imports_point_downwards():
-    level = {part: index for index, parts in enumerate(LAYERS) for part in parts}
     wrong = []
     for path in ROOT.glob("aiolocks/**/*.py"):
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                name = "." * node.level + (node.module or node.names[0].name)
-                mine, theirs = (
-                    part_of(module),
-                    part_of(resolve_name(name, module.rpartition(".")[0])),
-                )
-                if mine != theirs and level[theirs] >= level[mine]:
-                    wrong.append((module, name))
+        wrong += [(module, name) for name in wrong_imports(module, path.read_text())]
     assert not wrong
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from ..jobs.run import Run",
+        "from .. import errors, jobs",
+        "from .. import Locks",
+        "from aiolocks.jobs import run",
+        "from aiolocks import errors, jobs",
+        "import os, aiolocks.jobs.run",
+        "import aiolocks",
+        "def later():\n    import aiolocks.integrations.arq",
+    ],
+)
+def test_an_upward_import_is_noticed_however_it_is_spelt(source):
+    assert len(wrong_imports("aiolocks.store.link", source)) == 1
