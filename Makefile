@@ -29,6 +29,7 @@ lint: .envs/both/ready
 	$(BOTH) -m ruff check .
 	$(BOTH) -m ruff format --check .
 	$(BOTH) -m mypy
+	$(BOTH) -m testbed.lint_lua
 
 chaos: .envs/arq/ready .envs/taskiq/ready server
 	$(ARQ) -m testbed.chaos arq --seconds $(CHAOS_SECONDS) $(if $(SEED),--seed $(SEED))
