@@ -303,10 +303,6 @@ class History:
 
     def release(self, caller, keep_place=False):
         lock, receipt = self.locks[caller.key], next(self.serials)
-        waiter = lock.line.get(caller.id)
-        lapsed = waiter and waiter.token and waiter.present_until <= self.now
-        if lapsed and waiter.keeps_place:  # its release would be ignored: see the xfail below
-            return self.enter(caller, 1000, 1000)
         caller.state = "away" if keep_place else "leaving"
 
         def check(result):
@@ -434,7 +430,6 @@ def test_the_script_keeps_its_promises(server):
     assert all(seen[each] > SEEDS for each in rare), seen
 
 
-@pytest.mark.xfail(strict=True, raises=Broken, reason="the script forgets a lapsed waiter's token")
 def test_an_ordered_job_that_gives_up_after_its_presence_lapsed_leaves_the_line(server):
     history = History(server, load(server, script.source().decode()), 0, Counter())
     job = history.add(Caller("job", "mixed", "ordered", "near", ordered=True))
@@ -442,8 +437,8 @@ def test_an_ordered_job_that_gives_up_after_its_presence_lapsed_leaves_the_line(
     history.send([history.enter(holder, 5000, 5000), history.enter(job, 1000, 1000)])
     history.wait(1000)
     history.send([history.release(holder)])
-    history.locks["mixed"].release(job.id, job.token)
-    history.send([history.about(job, "locks.release", (job.token, 0, job.id, False), bool)])
+    history.send([history.release(job)])
+    assert not server.client.keys("*waiters*")
 
 
 SABOTAGE = {

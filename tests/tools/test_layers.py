@@ -6,7 +6,8 @@ import pytest
 from testbed.processes import ROOT
 
 LAYERS = [
-    {"errors", "events", "snapshot", "extras", "timer", "trouble"},
+    {"errors", "events", "snapshot", "extras", "timer"},
+    {"trouble"},
     {"store"},
     {"options"},
     {"listeners"},

@@ -191,8 +191,9 @@ function waiters.park(lock, waiter, queue, message, wake_data)
   save(lock, waiter)
 end
 
--- It is no longer present, but keeps its place.
+-- It is no longer present, but keeps its place, which its last token may still give up.
 function waiters.depart(lock, waiter)
+  waiter.holder = waiters.is_running(lock, waiter) and waiter.holder or waiter.token
   waiter.token = nil
   save(lock, waiter)
 end
