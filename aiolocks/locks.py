@@ -13,10 +13,10 @@ from .jobs.backoff import Backoff
 from .jobs.keys import KeySpec
 from .jobs.rules import OnBusy, OnDuplicate, Until
 from .leases import operator
-from .leases.core import Core
 from .leases.lease import Lease, Lock, acquire
 from .leases.request import Request
 from .leases.scope import running_task
+from .leases.space import LockSpace
 from .options import Duration
 from .snapshot import Snapshot
 from .store.layout import Layout
@@ -42,10 +42,10 @@ class Locks:
         namespace: str = "aiolocks",
         ttl: Duration = 30,
     ) -> None:
-        self._core = Core(Servers(redis), Layout(namespace), options.seconds("ttl", ttl))
+        self._space = LockSpace(Servers(redis), Layout(namespace), options.seconds("ttl", ttl))
 
     def __repr__(self) -> str:
-        return f"<Locks {self._core.layout.namespace!r} at {self._core.servers.address}>"
+        return f"<Locks {self._space.layout.namespace!r} at {self._space.servers.address}>"
 
     async def __aenter__(self) -> Self:
         return self
@@ -55,7 +55,7 @@ class Locks:
 
     async def aclose(self) -> None:
         """Deliver what is queued and close this event loop's connections. Later use reconnects."""
-        await self._core.aclose()
+        await self._space.aclose()
 
     def lock(
         self,
@@ -71,17 +71,17 @@ class Locks:
         It waits in line for at most `wait` (None: without end), and then raises LockBusy. `limit`
         admits that many holders. After `max_hold` the block is cancelled and LockLost is raised.
         """
-        core = self._core
+        space = self._space
         wait = wait if wait is None else options.seconds("wait", wait, zero_ok=True)
         request = Request(
             key,
-            core.layout.shard(key),
-            core.ttl if ttl is None else options.seconds("ttl", ttl),
+            space.layout.shard(key),
+            space.ttl if ttl is None else options.seconds("ttl", ttl),
             limit if type(limit) is int and limit == 1 else options.holder_limit(limit),
             wait != 0,
             max_hold if max_hold is None else options.seconds("max_hold", max_hold),
         )
-        return Lock(core, request, wait)
+        return Lock(space, request, wait)
 
     async def acquire(
         self, key: str, *, ttl: Duration, wait: Duration | None = None, limit: int = 1
@@ -89,26 +89,26 @@ class Locks:
         """A lease for exactly `ttl` that nobody renews, to hand to a job or another process."""
         wait = options.optional_seconds("wait", wait, zero_ok=True)
         ttl, limit = options.seconds("ttl", ttl), options.holder_limit(limit)
-        request = Request(key, self._core.layout.shard(key), ttl, limit, wait != 0, renewed=False)
-        return await acquire(self._core, request, wait)
+        request = Request(key, self._space.layout.shard(key), ttl, limit, wait != 0, renewed=False)
+        return await acquire(self._space, request, wait)
 
     async def restore(self, key: str, token: str) -> Lease:
         """The lease with this token, in any process. Raises LockLost if it is gone."""
-        return Lease(await operator.restore(self._core, key, token), running_task())
+        return Lease(await operator.restore(self._space, key, token), running_task())
 
     async def inspect(self, key: str) -> Snapshot:
         """Who holds a lock or a claim, and how many wait for it."""
-        return (await operator.inspect(self._core, key))[1]
+        return (await operator.inspect(self._space, key))[1]
 
     def scan(self, pattern: str = "*") -> AsyncIterator[Snapshot]:
         """Every lock and claim whose name matches a Redis glob pattern."""
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
-        return operator.scan(self._core, pattern)
+        return operator.scan(self._space, pattern)
 
     async def force_release(self, key: str, *, token: str | None = None) -> bool:
         """Free one lock or claim, or only one holder of it. Returns whether anything was held."""
-        return bool((await operator.force_release(self._core, key, token)).holders)
+        return bool((await operator.force_release(self._space, key, token)).holders)
 
     def without_overlapping(
         self,
@@ -131,7 +131,7 @@ class Locks:
         when its turn comes, or with `on_busy="skip"` dropped. `ordered` keeps dispatch order.
         """
         return decorators.without_overlapping(
-            self._core,
+            self._space,
             key,
             shared=shared,
             limit=limit,
@@ -158,7 +158,7 @@ class Locks:
         With no `key`, all the arguments are the key. `unique_for` bounds how long a queued job
         keeps duplicates out, and with `until="expired"` it is the whole cooldown.
         """
-        return decorators.unique(self._core, key, until, unique_for, shared, on_duplicate)
+        return decorators.unique(self._space, key, until, unique_for, shared, on_duplicate)
 
     def hold_dispatches(self) -> AbstractAsyncContextManager[None]:
         """Send the jobs dispatched in this block when it ends cleanly, and none if it raises."""
@@ -190,21 +190,21 @@ class Locks:
     def on(self, name: Literal["*"]) -> Callable[[Callable[[Event], R]], Callable[[Event], R]]: ...
     def on(self, name: str) -> Callable[[Any], Any]:
         """A decorator that adds a listener, sync or async, for one event or for all ("*")."""
-        self._core.listeners.names(name)
+        self._space.listeners.names(name)
 
         def add(listener: F) -> F:
-            self._core.listeners.add(name, listener)
+            self._space.listeners.add(name, listener)
             return listener
 
         return add
 
     def off(self, name: EventName | Literal["*"], listener: Callable[[Any], object]) -> None:
         """Remove a listener."""
-        self._core.listeners.remove(name, listener)
+        self._space.listeners.remove(name, listener)
 
 
-def core_of(locks: Locks) -> Core:
+def space_of(locks: Locks) -> LockSpace:
     """For the parts of this package that sit above `Locks`."""
     if not isinstance(locks, Locks):
         raise TypeError(f"locks must be an aiolocks.Locks, not {type(locks).__name__}")
-    return locks._core
+    return locks._space

@@ -8,7 +8,7 @@ from typing import Any
 from redis.asyncio import Redis, RedisCluster
 
 from .events import Event, EventName
-from .locks import Locks, core_of
+from .locks import Locks, space_of
 from .store.layout import Layout
 from .store.link import Link
 from .store.pipe import Decode
@@ -25,21 +25,21 @@ def use_server(
     locks: Locks, redis: "str | Redis | RedisCluster", *, namespace: str | None = None
 ) -> AbstractContextManager[Locks]:
     """Point `locks`, and every job that it has decorated, at another server."""
-    layout = core_of(locks).layout if namespace is None else Layout(namespace)
+    layout = space_of(locks).layout if namespace is None else Layout(namespace)
     return _pointed_at(locks, Servers(redis), layout, Store)
 
 
 def bypass(locks: Locks) -> AbstractContextManager[Locks]:
     """Grant every lock and claim at once, with no Redis. Nothing is kept out or dropped."""
-    core = core_of(locks)
-    return _pointed_at(locks, core.servers, core.layout, _NoStore)
+    space = space_of(locks)
+    return _pointed_at(locks, space.servers, space.layout, _NoStore)
 
 
 @contextmanager
 def capture(locks: Locks, *names: EventName) -> Iterator[list[Event]]:
     """A list that gathers the events with these names, or all of them."""
     events: list[Event] = []
-    listeners = core_of(locks).listeners
+    listeners = space_of(locks).listeners
     wanted = {each for name in names or ["*"] for each in listeners.names(name)}
     for name in wanted:
         listeners.add(name, events.append)
@@ -53,13 +53,13 @@ def capture(locks: Locks, *names: EventName) -> Iterator[list[Event]]:
 def _pointed_at(
     locks: Locks, servers: Servers, layout: Layout, store: type[Store]
 ) -> Iterator[Locks]:
-    core = core_of(locks)
-    before = core.servers, core.layout, core.store_class
-    core.point_at(servers, layout, store)
+    space = space_of(locks)
+    before = space.servers, space.layout, space.store_class
+    space.point_at(servers, layout, store)
     try:
         yield locks
     finally:
-        core.point_at(*before)
+        space.point_at(*before)
 
 
 class _NoLink(Link):

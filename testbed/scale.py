@@ -9,7 +9,7 @@ class Crowd:
     """Callers of one store that never renew, so that they can all lapse together."""
 
     def __init__(self, locks, key):
-        self.store, self.key = locks._core.runtime().store, key
+        self.store, self.key = locks._space.loop_state().store, key
         self.shard = self.store.layout.shard(key)
 
     async def enter(self, ttl, job=None, limit=1):

@@ -44,7 +44,7 @@ async def take(locks, key, then=None, **options):
 
 async def subscribed(locks):
     """Waits out the start-up, in which every waiter is told to ask again."""
-    alarms, gaps = locks._core.runtime().alarms, []
+    alarms, gaps = locks._space.loop_state().alarms, []
     sweep_all = alarms.sweep_all
     alarms.sweep_all = lambda: gaps.append(sweep_all())
     await take(locks, "warm-up")

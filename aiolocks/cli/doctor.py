@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ..errors import LockUnavailable
 from ..leases import operator
-from ..leases.core import Core
-from ..locks import Locks, core_of
+from ..leases.space import LockSpace
+from ..locks import Locks, space_of
 from ..store import survey
 from ..store.layout import CALLS, LOCK
 from ..store.replies import Busy
@@ -32,15 +32,15 @@ def add_command(commands: Any) -> None:
 
 
 async def doctor(locks: Locks, args: Namespace) -> int:
-    core = core_of(locks)
-    await survey.describe(core.servers)  # a wrong URL or password ends it here
-    findings = [await _permissions(core)]
-    servers = await survey.describe(core.servers)
+    space = space_of(locks)
+    await survey.describe(space.servers)  # a wrong URL or password ends it here
+    findings = [await _permissions(space)]
+    servers = await survey.describe(space.servers)
     for server in servers:
         where = f"{server.address}: " if len(servers) > 1 else ""
         findings += [each._replace(text=where + each.text) for each in _examine(server)]
     try:
-        findings += [each async for each in _parked_jobs(core)]
+        findings += [each async for each in _parked_jobs(space)]
     except LockUnavailable as error:
         findings.append(Finding(NOTE, "parked jobs", f"could not look: {error}"))
     for level, topic, text, remedy in findings:
@@ -78,29 +78,29 @@ def _examine(server: survey.ServerInfo) -> Iterator[Finding]:
         yield Finding(NOTE, "persistence", text, "Set appendonly yes, and guard writes by fence.")
 
 
-async def _permissions(core: Core) -> Finding:
+async def _permissions(space: LockSpace) -> Finding:
     try:
-        if not await _rehearse(core):
+        if not await _rehearse(space):
             text = "a second entrant was let into a trial lock, so locks do not exclude here"
             return Finding(
                 PROBLEM, "exclusion", text, "Use a server that docs/operations.md lists."
             )
-        for endpoint in await survey.primaries(core.servers):
-            async with survey.visit(core.servers, endpoint) as ask:
-                await ask("PUBLISH", core.layout.process_channel("doctor"), "[]")
-                await ask("SUBSCRIBE", core.layout.process_channel("doctor"))
+        for endpoint in await survey.primaries(space.servers):
+            async with survey.visit(space.servers, endpoint) as ask:
+                await ask("PUBLISH", space.layout.process_channel("doctor"), "[]")
+                await ask("SUBSCRIBE", space.layout.process_channel("doctor"))
     except LockUnavailable as error:
         remedy = "Use a primary with free memory, and the ACL in docs/operations.md."
         return Finding(PROBLEM, "permissions", str(error), remedy)
     return Finding(OK, "permissions", "a trial lock was taken, waited for and released")
 
 
-async def _rehearse(core: Core) -> bool:
+async def _rehearse(space: LockSpace) -> bool:
     """Whether a second entrant was kept out."""
-    store = core.runtime().store
+    store = space.loop_state().store
     first, second = store.new_token(), store.new_token()
     key = f"doctor:{first}"
-    where, job = (core.layout.shard(key), key), JobRef(id=second, name="doctor", job_id=second)
+    where, job = (space.layout.shard(key), key), JobRef(id=second, name="doctor", job_id=second)
     await result(store.enter(*where, first, 5, 1, 0, "", None))
     entry = await result(store.enter(*where, second, 5, 1, 5, "", job))
     await result(store.inspect(*where, LOCK))
@@ -109,17 +109,17 @@ async def _rehearse(core: Core) -> bool:
     return isinstance(entry, Busy)
 
 
-async def _parked_jobs(core: Core) -> AsyncIterator[Finding]:
+async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
     counts: Counter[str] = Counter()
-    async for snapshot in operator.scan(core, "*", only_contended=True):
-        line = await operator.line(core, snapshot.key, 100)
+    async for snapshot in operator.scan(space, "*", only_contended=True):
+        line = await operator.line(space, snapshot.key, 100)
         counts.update(each.queue for each in line if each.queue and each.state != "present")
     # A parked message can outlive its place in line.
-    async for queues in core.runtime().store.scan_keys(CALLS, "*"):
+    async for queues in space.loop_state().store.scan_keys(CALLS, "*"):
         counts |= Counter(set(queues))
     for queue, count in sorted(counts.items()):
         text = f"{count} or more wait for the queue {queue}"
-        if workers := await _workers_of(core, queue):
+        if workers := await _workers_of(space, queue):
             yield Finding(OK, "parked jobs", f"{text}, which has {workers} worker processes")
         else:
             remedy = "Start a worker for that queue, with LockMiddleware. The jobs are kept."
@@ -128,10 +128,10 @@ async def _parked_jobs(core: Core) -> AsyncIterator[Finding]:
         yield Finding(OK, "parked jobs", "there are none")
 
 
-async def _workers_of(core: Core, queue: str) -> int:
+async def _workers_of(space: LockSpace, queue: str) -> int:
     """PUBLISH says how many heard it on that node, and needs no right that locks do not."""
     heard = 0
-    for endpoint in await survey.primaries(core.servers):
-        async with survey.visit(core.servers, endpoint) as ask:
-            heard += await ask("PUBLISH", core.layout.queue_channel(queue), "[]")
+    for endpoint in await survey.primaries(space.servers):
+        async with survey.visit(space.servers, endpoint) as ask:
+            heard += await ask("PUBLISH", space.layout.queue_channel(queue), "[]")
     return heard

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..leases import operator
-from ..locks import Locks, core_of
+from ..locks import Locks, space_of
 from ..snapshot import Holder, Snapshot
 from .text import HEADINGS, complain, duration, holder_rows, safe, table
 
@@ -41,7 +41,7 @@ async def list_keys(locks: Locks, args: Namespace) -> int:
 
 async def show(locks: Locks, args: Namespace) -> int:
     snapshot = await locks.inspect(args.key)
-    line = (await operator.line(core_of(locks), args.key, LINE_SHOWN))[:LINE_SHOWN]
+    line = (await operator.line(space_of(locks), args.key, LINE_SHOWN))[:LINE_SHOWN]
     print(f"{safe(args.key)}: {len(snapshot.holders)} holding, {snapshot.waiting} waiting")
     if snapshot.holders:
         rows = [
@@ -59,7 +59,7 @@ async def show(locks: Locks, args: Namespace) -> int:
 
 
 async def release(locks: Locks, args: Namespace) -> int:
-    removed = await operator.force_release(core_of(locks), args.key, args.token)
+    removed = await operator.force_release(space_of(locks), args.key, args.token)
     for holder in removed.holders:
         print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
     if not removed.holders:

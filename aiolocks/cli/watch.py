@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import LockUnavailable
 from ..leases import operator
 from ..leases.scope import running_task
-from ..locks import Locks, core_of
+from ..locks import Locks, space_of
 from ..snapshot import Snapshot
 from .text import duration, safe, table
 
@@ -31,8 +31,10 @@ def add_command(commands: Any) -> None:
 
 
 async def watch(locks: Locks, args: Namespace) -> int:
-    core, live = core_of(locks), sys.stdout.isatty()
-    await core.runtime().store.find_out_if_cluster()  # a wrong URL fails before the screen changes
+    space, live = space_of(locks), sys.stdout.isatty()
+    await (
+        space.loop_state().store.find_out_if_cluster()
+    )  # a wrong URL fails before the screen changes
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, running_task().cancel)
     before: dict[str, int] = {}
@@ -42,12 +44,12 @@ async def watch(locks: Locks, args: Namespace) -> int:
             while True:
                 began = time.monotonic()
                 try:
-                    found = [each async for each in operator.scan(core, args.pattern, True)]
+                    found = [each async for each in operator.scan(space, args.pattern, True)]
                     lines = _frame(found, before)
                     before = {each.key: each.waiting for each in found}
                 except LockUnavailable as error:
                     lines = [safe(error)]
-                title = f"{args.namespace} at {core.servers.address}  {time.strftime('%X')}"
+                title = f"{args.namespace} at {space.servers.address}  {time.strftime('%X')}"
                 _draw([safe(f"{title}  (Ctrl-C to leave)"), *lines], live)
                 # Each look scans the whole database, so a large one is looked at less often.
                 await asyncio.sleep(min(max(REFRESH, 4 * (time.monotonic() - began)), 10))

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from ..errors import LockLost
-from ..leases.core import after_fork
 from ..leases.hold import Hold
 from ..leases.scope import TaskScope, ThreadScope, current_scope, running_task
+from ..leases.space import after_fork
 from .claim import Claim
 from .rules import Job, Overlap, Unique
 

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..leases.loop_state import LoopState
 from ..leases.renewer import Heartbeat
-from ..leases.runtime import Runtime
 from ..snapshot import Holder
 from ..store.replies import Rival
 from ..store.store import Answer, JobRef, result
@@ -20,7 +20,7 @@ IsGone = Callable[[str, str], Awaitable[bool]]
 class Claim:
     def __init__(
         self,
-        runtime: Runtime,
+        loop_state: LoopState,
         rule: Unique,
         key: str,
         ref: JobRef,
@@ -33,9 +33,9 @@ class Claim:
         self.key = key
         self.ref = ref
         self.ended = False
-        self._runtime = runtime
-        self._store = runtime.store
-        self._shard = runtime.store.layout.shard(key)
+        self._loop_state = loop_state
+        self._store = loop_state.store
+        self._shard = loop_state.store.layout.shard(key)
         self._owner = owner
         self._ttl = 0.0
         self._heartbeat: Heartbeat | None = None
@@ -53,7 +53,7 @@ class Claim:
                 return holder
             replaces = holder.token
         self._heartbeat = Heartbeat(
-            self._runtime.renewer, ttl, lambda: self._pass(self._owner, self._owner, ttl)
+            self._loop_state.renewer, ttl, lambda: self._pass(self._owner, self._owner, ttl)
         )
         return None
 

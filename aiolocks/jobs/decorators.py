@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from .. import options
-from ..leases.core import Core
+from ..leases.space import LockSpace
 from ..options import Duration
 from ..store.layout import encode_key
 from .admission import Rule, admitted
@@ -33,11 +33,11 @@ from .threads import PASS, run_with_pass
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_files: WeakKeyDictionary[Core, dict[str, Path | None]] = WeakKeyDictionary()
+_files: WeakKeyDictionary[LockSpace, dict[str, Path | None]] = WeakKeyDictionary()
 
 
 def without_overlapping(
-    core: Core,
+    space: LockSpace,
     key: KeySpec | None,
     shared: bool,
     limit: int,
@@ -66,7 +66,7 @@ def without_overlapping(
         raise ValueError('ordered=True needs limit=1 and on_busy="defer"')
 
     def decorate(function: F) -> F:
-        rules = _rules_so_far(core, function, "without_overlapping")
+        rules = _rules_so_far(space, function, "without_overlapping")
         if rules.overlap is not None:
             raise TypeError(
                 f"{function.__name__} has without_overlapping twice, and two locks on one job "
@@ -74,7 +74,7 @@ def without_overlapping(
             )
         rule = replace(
             unbound,
-            scope=None if shared else _scope(core, function),
+            scope=None if shared else _scope(space, function),
             key=None if key is None else Key(key, rules.parameters, function.__name__, apart=False),
         )
         return _wrap(function, replace(rules, overlap=rule), rule)
@@ -83,7 +83,7 @@ def without_overlapping(
 
 
 def unique(
-    core: Core,
+    space: LockSpace,
     key: KeySpec | None,
     until: Until,
     unique_for: Duration,
@@ -100,7 +100,7 @@ def unique(
     )
 
     def decorate(function: F) -> F:
-        rules = _rules_so_far(core, function, "unique")
+        rules = _rules_so_far(space, function, "unique")
         if rules.unique is not None:
             raise TypeError(f"{function.__name__} has unique twice, and a job has only one claim")
         name = function.__name__
@@ -125,7 +125,7 @@ def _check_key(decorator: str, key: KeySpec | None, shared: bool) -> None:
         raise ValueError("shared=True needs a key, as that is all that the jobs have in common")
 
 
-def _rules_so_far(core: Core, function: Callable[..., Any], decorator: str) -> Rules:
+def _rules_so_far(space: LockSpace, function: Callable[..., Any], decorator: str) -> Rules:
     if hasattr(function, "kiq"):
         raise TypeError(f"@locks.{decorator} must go below @broker.task, next to the function")
     if not (callable(function) and hasattr(function, "__qualname__")):
@@ -133,16 +133,16 @@ def _rules_so_far(core: Core, function: Callable[..., Any], decorator: str) -> R
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise TypeError(f"{function.__name__} is a generator, whose body would run unlocked")
     rules = rules_of(function) or Rules(
-        core, Parameters(function), inspect.iscoroutinefunction(function)
+        space, Parameters(function), inspect.iscoroutinefunction(function)
     )
-    if rules.core is not core:
+    if rules.space is not space:
         raise ValueError(f"the decorators on {function.__name__} must come from the same Locks")
     return rules
 
 
-def _scope(core: Core, function: Callable[..., Any]) -> str:
+def _scope(space: LockSpace, function: Callable[..., Any]) -> str:
     name, path = function_name(function)
-    other = _files.setdefault(core, {}).setdefault(name, path)
+    other = _files.setdefault(space, {}).setdefault(name, path)
     if other != path:
         raise ValueError(
             f"the functions in {other} and {path} would share the lock name {name!r}: add "
@@ -156,7 +156,7 @@ def _wrap(function: F, rules: Rules, rule: Rule) -> F:
 
     def direct(rule: Overlap, args: Any, kwargs: Any) -> DirectCall:
         key = rule.lock_key(rules.parameters.bind(args, kwargs))
-        return DirectCall(rules.core, rule, name, key, args, kwargs)
+        return DirectCall(rules.space, rule, name, key, args, kwargs)
 
     async def async_wrapper(*args: Any, **kwargs: Any) -> Any:
         body, admission = partial(function, *args, **kwargs), admitted.get()

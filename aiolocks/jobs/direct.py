@@ -7,7 +7,6 @@ from typing import Any
 
 from ..errors import LockBusy
 from ..leases.acquire import Acquisition
-from ..leases.core import Core
 from ..leases.hold import Hold
 from ..leases.request import Request
 from ..leases.scope import (
@@ -18,6 +17,7 @@ from ..leases.scope import (
     running_task,
     task_of_this_thread,
 )
+from ..leases.space import LockSpace
 from ..leases.threads import Errand
 from ..store.store import JobRef
 from .admission import in_thread_scope
@@ -27,7 +27,7 @@ from .skipping import skip
 
 @dataclass(slots=True)
 class DirectCall:
-    core: Core
+    space: LockSpace
     rule: Overlap
     name: str
     key: str
@@ -36,7 +36,7 @@ class DirectCall:
 
     async def run(self, body: Callable[[], Any]) -> Any:
         task, outer = running_task(), current_scope()
-        refuse_reentry(outer, self.core, self.key, task)
+        refuse_reentry(outer, self.space, self.key, task)
         scope = TaskScope(await self._win(), task, outer, None)
         try:
             outcome = await body()
@@ -48,7 +48,7 @@ class DirectCall:
 
     def run_sync(self, body: Callable[[], Any]) -> Any:
         for owner in (threading.current_thread(), task_of_this_thread()):
-            refuse_reentry(current_scope(), self.core, self.key, owner)
+            refuse_reentry(current_scope(), self.space, self.key, owner)
         # Leaving the `with` of a plain lock is one step, which no interrupt can skip.
         with (inside := threading.Lock()):
             errand = Errand(self._win, Hold.release, inside.locked)
@@ -62,14 +62,22 @@ class DirectCall:
         return outcome
 
     async def _win(self) -> Hold:
-        core, rule, key = self.core, self.rule, self.key
+        space, rule, key = self.space, self.rule, self.key
         wait = 0 if rule.on_busy == "skip" else rule.max_wait
-        terms = (rule.ttl or core.ttl, rule.limit, wait != 0, rule.max_hold, JobRef(name=self.name))
-        acquisition = Acquisition(core, Request(key, core.layout.shard(key), *terms))
+        terms = (
+            rule.ttl or space.ttl,
+            rule.limit,
+            wait != 0,
+            rule.max_hold,
+            JobRef(name=self.name),
+        )
+        acquisition = Acquisition(space, Request(key, space.layout.shard(key), *terms))
         try:
             return await acquisition.win(wait)
         except LockBusy:
             if rule.on_busy != "skip":
                 raise
             holder = acquisition.waiter.busy.holder or acquisition.waiter.busy.held_by
-            raise skip(core, self.name, None, key, "busy", holder, self.args, self.kwargs) from None
+            raise skip(
+                space, self.name, None, key, "busy", holder, self.args, self.kwargs
+            ) from None

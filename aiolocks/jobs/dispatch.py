@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import JobSkipped
+from ..leases.loop_state import LoopState, briefly
 from ..leases.renewer import Heartbeat
-from ..leases.runtime import Runtime, briefly
 from ..store.store import Answer, JobRef, ms, result
 from .admission import admitted
 from .claim import SENDING, Claim, IsGone
@@ -33,12 +33,12 @@ def stamp_for(job: Job, job_id: str, args: Sequence[Any], kwargs: Mapping[str, A
 class Reservation:
     """The place in line of an ordered job, while the job is being sent."""
 
-    def __init__(self, runtime: Runtime, key: str, ref: JobRef) -> None:
-        self._store = runtime.store
-        self._place = (runtime.store.layout.shard(key), key, ref["id"])
+    def __init__(self, loop_state: LoopState, key: str, ref: JobRef) -> None:
+        self._store = loop_state.store
+        self._place = (loop_state.store.layout.shard(key), key, ref["id"])
         self.answer = self._store.reserve(self._place[0], key, ref, SEND_GRACE)
         self._heartbeat = Heartbeat(
-            runtime.renewer, SEND_GRACE, lambda: self._store.expect(*self._place, SEND_GRACE)
+            loop_state.renewer, SEND_GRACE, lambda: self._store.expect(*self._place, SEND_GRACE)
         )
 
     def leave_queued(self, due_in: float) -> Answer[Any]:
@@ -66,7 +66,7 @@ class Dispatch:
     async def send(self, put: Callable[[], Awaitable[bool]]) -> Duplicate | None:
         """Call `put`, unless the job is a duplicate. It returns whether the queue took the job."""
         job, stamp = self.job, self.stamp
-        runtime = job.core.runtime()
+        loop_state = job.space.loop_state()
         ref = JobRef(id=stamp.dispatch, name=job.name, job_id=stamp.job_id)
         if self.queue:
             ref["queue"] = self.queue
@@ -75,10 +75,12 @@ class Dispatch:
             if job.unique is not None:
                 sender = admitted.get()
                 parent = sender.claim_to_hand_on(job, stamp.claim) if sender else None
-                taken.append(claim := Claim(runtime, job.unique, stamp.claim, ref, SENDING, parent))
+                taken.append(
+                    claim := Claim(loop_state, job.unique, stamp.claim, ref, SENDING, parent)
+                )
                 if (holder := await claim.take(SEND_GRACE, self.is_gone)) is not None:
                     who, call = (job.name, stamp.job_id), (self.args, self.kwargs)
-                    error = skip(job.core, *who, stamp.claim, "duplicate", holder, *call)
+                    error = skip(job.space, *who, stamp.claim, "duplicate", holder, *call)
                     return Duplicate(error, holder.job_id, job.unique.on_duplicate == "raise")
             if (
                 job.overlap
@@ -86,7 +88,7 @@ class Dispatch:
                 and not (self.delay > 0 and self.held_back)
             ):
                 ordered = ref | JobRef(order_timeout=ms(job.overlap.order_timeout))
-                taken.append(reservation := Reservation(runtime, stamp.lock, ordered))
+                taken.append(reservation := Reservation(loop_state, stamp.lock, ordered))
                 await result(reservation.answer, stamp.lock)
             sent = await put()
         except BaseException:

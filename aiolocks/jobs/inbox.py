@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import monotonic
 
-from ..leases.runtime import Runtime
+from ..leases.loop_state import LoopState
 from ..store.replies import Call
 from ..store.store import Answer
 from ..timer import Timer
@@ -17,10 +17,10 @@ TAKE_AT_ONCE = 8
 class Inbox:
     """Taking a call does not remove it from Redis, so nothing here is lost with the process."""
 
-    def __init__(self, runtime: Runtime, queue: str, on_call: Callable[[], object]) -> None:
+    def __init__(self, loop_state: LoopState, queue: str, on_call: Callable[[], object]) -> None:
         self.queue = queue
-        self._runtime = runtime
-        self._store = runtime.store
+        self._loop_state = loop_state
+        self._store = loop_state.store
         self._on_call = on_call
         self._calls: dict[str, tuple[Call, float]] = {}
         self._saturated = False
@@ -29,7 +29,7 @@ class Inbox:
         self._polling: Answer[float | None] | None = None
         self._poll_timer = Timer(self._poll)
         self._share_timer = Timer(self._check_progress)
-        runtime.serve([*runtime.inboxes, self])
+        loop_state.serve([*loop_state.inboxes, self])
         self.look_in(0)
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Inbox:
         if self._closed:
             return
         self._closed = True
-        self._runtime.serve([each for each in self._runtime.inboxes if each is not self])
+        self._loop_state.serve([each for each in self._loop_state.inboxes if each is not self])
         self._poll_timer.cancel()
         self._share_timer.cancel()
         self._share()
@@ -81,7 +81,7 @@ class Inbox:
     def _poll(self) -> None:
         self.look_in(POLL_EVERY)
         if self._polling is None or self._polling.done():
-            self._runtime.alarms.sweep_all()
+            self._loop_state.alarms.sweep_all()
             self.ring(None)
 
     def _taken(self, answer: Answer[float | None]) -> None:

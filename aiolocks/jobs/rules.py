@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ..leases.core import Core
+from ..leases.space import LockSpace
 from ..store.layout import CLAIM_NAME_PREFIX, encode_key
 from .backoff import Backoff
 from .keys import Key, digest
@@ -51,7 +51,7 @@ class Unique:
 
 @dataclass(frozen=True, eq=False)
 class Rules:
-    core: Core
+    space: LockSpace
     parameters: Parameters
     is_async: bool
     overlap: Overlap | None = None
@@ -74,17 +74,22 @@ class Job:
     """A function with rules, under the name that a framework knows it by."""
 
     def __init__(
-        self, core: Core, name: str, function: Callable[..., Any], rules: Rules, hidden: int = 0
+        self,
+        space: LockSpace,
+        name: str,
+        function: Callable[..., Any],
+        rules: Rules,
+        hidden: int = 0,
     ) -> None:
         """The framework itself passes the first `hidden` arguments."""
-        if rules.core is not core:
+        if rules.space is not space:
             raise ValueError(f"{name} was decorated by another Locks than the middleware was given")
         if inspect.iscoroutinefunction(function) and not rules.is_async:
             raise TypeError(
                 f"{name} is an async wrapper around a sync function with locks, whose thread might "
                 "wait for the job's own lock: put the lock decorators above the wrapper"
             )
-        self.core = core
+        self.space = space
         self.name = name
         self.overlap = rules.overlap
         self.unique = rules.unique

@@ -11,9 +11,9 @@ from ..errors import JobSkipped, LockBusy, LockUnavailable
 from ..events import Deferred
 from ..leases.acquire import Acquisition
 from ..leases.hold import Hold
+from ..leases.loop_state import briefly
 from ..leases.renewer import Heartbeat
 from ..leases.request import Request
-from ..leases.runtime import briefly
 from ..leases.scope import Scope, innermost, running_task
 from ..snapshot import Holder
 from ..store.layout import MAX_MESSAGE_BYTES
@@ -49,11 +49,11 @@ class Run:
         self._stamp = stamp = delivery.stamp
         self._was_parked = stamp.parked
         self._began = monotonic()
-        self._core = job.core
-        self._runtime = job.core.runtime()
-        self._store = self._runtime.store
-        self._ttl = (job.overlap and job.overlap.ttl) or job.core.ttl
-        self._shard = job.core.layout.shard(stamp.lock or stamp.claim)
+        self._space = job.space
+        self._loop_state = job.space.loop_state()
+        self._store = self._loop_state.store
+        self._ttl = (job.overlap and job.overlap.ttl) or job.space.ttl
+        self._shard = job.space.layout.shard(stamp.lock or stamp.claim)
         self.token = self._store.new_token()
         self._ref = JobRef(id=stamp.dispatch, name=job.name, job_id=stamp.job_id)
         if stamp.parked or stamp.ticket:
@@ -95,7 +95,7 @@ class Run:
         admission.open = False
         if abandoned and (admission.in_child or admission.in_thread.locked()):
             let_go = partial(self._let_go, again, due_in)
-            self._runtime.spawn(outlast_body(self._core, admission, self.token, let_go))
+            self._loop_state.spawn(outlast_body(self._space, admission, self.token, let_go))
             return []
         return self._let_go(again, due_in)
 
@@ -135,7 +135,7 @@ class Run:
     async def _begin(self) -> str:
         running = (self._shard, self._delivery.message_id, self.token, self._ttl)
         self._heartbeat = Heartbeat(
-            self._runtime.renewer, self._ttl, partial(self._store.renew_marker, *running)
+            self._loop_state.renewer, self._ttl, partial(self._store.renew_marker, *running)
         )
         state: str = await result(self._store.begin(*running, self._was_parked))
         return state
@@ -155,7 +155,7 @@ class Run:
         assert rule is not None
         if stamp.granted and rule.until == "expired":
             return
-        claim = Claim(self._runtime, rule, stamp.claim, self._ref, self.token)
+        claim = Claim(self._loop_state, rule, stamp.claim, self._ref, self.token)
         self.admission.claim = claim
         if stamp.granted and rule.until == "started":
             return
@@ -177,7 +177,7 @@ class Run:
             )
         joins = rule.on_busy == "defer"
         request = Request(stamp.lock, self._shard, self._ttl, rule.limit, joins, rule.max_hold, ref)
-        self._acquisition = acquisition = Acquisition(self._core, request, stamp.ticket)
+        self._acquisition = acquisition = Acquisition(self._space, request, stamp.ticket)
         waiter = acquisition.waiter
         while not await acquisition.attempt():
             self._busy = place = waiter.busy
@@ -237,13 +237,13 @@ class Run:
             holder.job_id if holder else None,
             "busy" if self._busy else "unavailable",
         )
-        self._core.listeners.emit(
+        self._space.listeners.emit(
             Deferred(stamp.lock or stamp.claim, self.job.name, stamp.job_id, *details)  # type: ignore[arg-type]
         )
 
     def _skip(self, key: str, reason: Reason, holder: Holder | str) -> JobSkipped:
         args, kwargs, job_id = self._delivery.args, self._delivery.kwargs, self._stamp.job_id
-        return skip(self._core, self.job.name, job_id, key, reason, holder, args, kwargs)
+        return skip(self._space, self.job.name, job_id, key, reason, holder, args, kwargs)
 
     async def _hand_back(self) -> None:
         # A message that goes round must not find itself still marked as running.
@@ -266,7 +266,7 @@ class Run:
 
 def abandon(job: Job, stamp: Stamp) -> None:
     """Free what is kept for a job that the framework has dropped without running it."""
-    store, shard = job.core.runtime().store, job.core.layout.shard
+    store, shard = job.space.loop_state().store, job.space.layout.shard
     if stamp.claim and job.unique and job.unique.until != "expired":
         store.pass_claim(shard(stamp.claim), stamp.claim, stamp.dispatch, "", "", 0)
     if stamp.lock:

@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from ..errors import JobSkipped
 from ..events import Skipped
-from ..leases.core import Core
+from ..leases.space import LockSpace
 from ..snapshot import Holder
 
 Reason = Literal["duplicate", "busy"]
 
 
 def skip(
-    core: Core,
+    space: LockSpace,
     job: str,
     job_id: str | None,
     key: str,
@@ -24,7 +24,7 @@ def skip(
     """Fire the event, and return the error that says the same."""
     holder_job_id = None if isinstance(holder, str) else holder.job_id
     held_by = str(holder)
-    core.listeners.emit(
+    space.listeners.emit(
         Skipped(key, job, job_id, reason, held_by, holder_job_id, tuple(args), dict(kwargs))
     )
     return JobSkipped(f"skipped {job} ({reason}): {key!r} is held by {held_by}", key, held_by)

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from operator import attrgetter
 
-from ..leases.core import after_fork
+from ..leases.space import after_fork
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from ..errors import LockUnavailable
 from ..leases import operator
 from ..leases.acquire import Acquisition
-from ..leases.core import Core
 from ..leases.hold import Hold
 from ..leases.request import Request
+from ..leases.space import LockSpace
 from ..leases.threads import Errand
 from .admission import Admission, admitted
 from .rules import Rules
@@ -36,25 +36,29 @@ def run_with_pass(rules: Rules, text: str, call: Callable[[], T]) -> T:
     name, lease = json.loads(text)
     admission = Admission(rules.overlap, rules.unique)
     with (inside := threading.Lock()), ExitStack() as stack:
-        running = Errand(partial(_mark_running, rules.core, name), Hold.release, inside.locked)
+        running = Errand(partial(_mark_running, rules.space, name), Hold.release, inside.locked)
         running.start()
         stack.callback(running.finish)
         if lease:
-            following = Errand(partial(_follow, rules.core, *lease), _stop_following, inside.locked)
+            following = Errand(
+                partial(_follow, rules.space, *lease), _stop_following, inside.locked
+            )
             admission.hold = following.start()
             stack.callback(following.finish)
         stack.callback(admitted.reset, admitted.set(admission))
         return call()
 
 
-async def outlast_body(core: Core, admission: Admission, name: str, end: Callable[[], Any]) -> None:
+async def outlast_body(
+    space: LockSpace, admission: Admission, name: str, end: Callable[[], Any]
+) -> None:
     """Call `end` once a body that the worker has stopped waiting for is really over."""
     while admission.in_thread.locked():  # noqa: ASYNC110 - a thread's lock cannot be awaited
         await asyncio.sleep(0.01)
     running = None
     while running is None and admission.in_child:
         try:
-            running = await _mark_running(core, name)
+            running = await _mark_running(space, name)
         except LockUnavailable:
             await asyncio.sleep(1)
     end()
@@ -62,17 +66,17 @@ async def outlast_body(core: Core, admission: Admission, name: str, end: Callabl
         await running.release()
 
 
-async def _mark_running(core: Core, name: str) -> Hold:
+async def _mark_running(space: LockSpace, name: str) -> Hold:
     # A body in another process holds this second lock while it runs, and checks its lease under it.
     key = f"sync-body:{name}"
-    request = Request(key, core.layout.shard(key), core.ttl, silent=True)
-    return await Acquisition(core, request).win(None)
+    request = Request(key, space.layout.shard(key), space.ttl, silent=True)
+    return await Acquisition(space, request).win(None)
 
 
-async def _follow(core: Core, key: str, token: str, max_hold: float | None) -> Hold:
+async def _follow(space: LockSpace, key: str, token: str, max_hold: float | None) -> Hold:
     asked = monotonic()
-    hold = await operator.restore(core, key, token, max_hold, silent=True)  # the worker reports
-    hold.keep_alive(core.runtime(), asked)
+    hold = await operator.restore(space, key, token, max_hold, silent=True)  # the worker reports
+    hold.keep_alive(space.loop_state(), asked)
     return hold
 
 

@@ -4,10 +4,10 @@ from math import inf
 from time import monotonic
 
 from ..store.store import Answer
-from .core import Core
 from .hold import Hold
+from .loop_state import briefly
 from .request import Request
-from .runtime import briefly
+from .space import LockSpace
 from .waiter import Waiter
 
 
@@ -16,8 +16,8 @@ class Acquisition:
 
     __slots__ = ("_hold", "waiter")
 
-    def __init__(self, core: Core, request: Request, ticket: str = "") -> None:
-        self.waiter = Waiter(core, core.runtime(), request, ticket)
+    def __init__(self, space: LockSpace, request: Request, ticket: str = "") -> None:
+        self.waiter = Waiter(space, space.loop_state(), request, ticket)
         self._hold: Hold | None = None
 
     async def attempt(self) -> bool:

@@ -9,10 +9,10 @@ from ..errors import LockLost
 from ..events import Acquired, Lost, Released
 from ..store.failures import Failure
 from ..store.store import Answer
-from .core import Core
+from .loop_state import LoopState
 from .renewal import USABLE, Reason, Renewal
 from .request import Request
-from .runtime import Runtime
+from .space import LockSpace
 
 # won -> held -> ended. Only a hold that has been "held" fires events, so one that is given back
 # because another key was busy is never heard of. A loss is apart from this: it is ended afterwards.
@@ -27,15 +27,21 @@ _WHY = {
 
 class Hold:
     __slots__ = (
-        *("core", "request", "key", "token", "fence", "since", "expires", "state", "loss"),
+        *("space", "request", "key", "token", "fence", "since", "expires", "state", "loss"),
         *("renewal", "_cause", "_reports", "_on_loss", "_ended_at"),
     )
 
     def __init__(
-        self, core: Core, request: Request, token: str, fence: int, since: float, expires: float
+        self,
+        space: LockSpace,
+        request: Request,
+        token: str,
+        fence: int,
+        since: float,
+        expires: float,
     ) -> None:
         """`since` and `expires` are on the monotonic clock."""
-        self.core = core
+        self.space = space
         self.request = request
         self.key = request.key
         self.token = token
@@ -69,16 +75,16 @@ class Hold:
     def begin(self, waited: float | None) -> None:
         """Its holder relies on it from here on. A restored lease has not `waited`."""
         self.state, self._reports = "held", not self.request.silent
-        listeners = self.core.listeners
+        listeners = self.space.listeners
         if listeners.by_name["acquired"] and self._reports and waited is not None:
             listeners.emit(Acquired(self.key, *self._names(), self.fence, waited))
 
     def watch(self, on_loss: Callable[[], None] | None) -> None:
         self._on_loss = on_loss
 
-    def keep_alive(self, runtime: Runtime, confirmed: float) -> None:
+    def keep_alive(self, loop_state: LoopState, confirmed: float) -> None:
         """`confirmed` is when the request was sent that Redis last answered with a full `ttl`."""
-        self.renewal = Renewal(self, runtime, self.core.ttl, confirmed)
+        self.renewal = Renewal(self, loop_state, self.space.ttl, confirmed)
 
     def stop_renewing(self) -> None:
         if self.renewal is not None:
@@ -99,7 +105,7 @@ class Hold:
             elif outcome is False:
                 self.lose("taken" if monotonic() < self.expires else "expired")
 
-        store = self.core.runtime().store
+        store = self.space.loop_state().store
         answer = store.renew(self.request.shard, self.key, self.token, ttl, exactly)
         answer.add_done_callback(answered)
         return answer
@@ -119,7 +125,7 @@ class Hold:
 
     def let_go(self, keep_place: bool = False) -> Answer[bool]:
         """Queue the release. Its answer, or None for want of one, goes to `settle`."""
-        store = (self.renewal.runtime if self.renewal else self.core.runtime()).store
+        store = (self.renewal.loop_state if self.renewal else self.space.loop_state()).store
         self.disown()
         self._ended_at = now = monotonic()
         request = self.request
@@ -142,9 +148,9 @@ class Hold:
             if isinstance(was_held, Failure) and was_held.own:
                 self._cause = was_held.reason
                 return self._report("taken")
-        if self._reports and self.core.listeners.by_name["released"]:
+        if self._reports and self.space.listeners.by_name["released"]:
             held = self._ended_at - self.since
-            self.core.listeners.emit(Released(self.key, *self._names(), self.fence, held))
+            self.space.listeners.emit(Released(self.key, *self._names(), self.fence, held))
 
     def settle_by(self, answer: Answer[bool]) -> None:
         self.settle(answer.result() if answer.done() and not answer.cancelled() else None)
@@ -172,7 +178,7 @@ class Hold:
         self.loss = reason
         if self._reports:
             held = monotonic() - self.since
-            self.core.listeners.emit(Lost(self.key, *self._names(), self.fence, held, reason))
+            self.space.listeners.emit(Lost(self.key, *self._names(), self.fence, held, reason))
 
     def _names(self) -> tuple[str | None, str | None]:
         job = self.request.job

@@ -11,7 +11,6 @@ from ..errors import LockError
 from ..options import Duration
 from ..store.store import result
 from .acquire import Acquisition
-from .core import Core
 from .hold import Hold
 from .request import Request
 from .scope import (
@@ -22,6 +21,7 @@ from .scope import (
     running_task,
     task_of_this_thread,
 )
+from .space import LockSpace
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Lease:
     async def __aenter__(self) -> Self:
         hold, task = self._hold, running_task()
         outer = current_scope()
-        refuse_reentry(outer, hold.core, hold.key, task)
+        refuse_reentry(outer, hold.space, hold.key, task)
         if hold.watched:
             raise RuntimeError(f"the lease on {hold.key!r} is already in an `async with` block")
         sent = monotonic()
@@ -75,7 +75,7 @@ class Lease:
             hold.let_go()
             raise
         hold.stop_renewing()
-        hold.keep_alive(hold.core.runtime(), sent)
+        hold.keep_alive(hold.space.loop_state(), sent)
         self._scope = TaskScope(hold, task, outer, self._maker)
         return self
 
@@ -89,7 +89,7 @@ class Lease:
 
     def _where_it_is_kept(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         # Sync code reaches a lease through an event loop of its own.
-        loop = renewal.runtime.store.loop if (renewal := self._hold.renewal) else None
+        loop = renewal.loop_state.store.loop if (renewal := self._hold.renewal) else None
         if loop is None or loop is asyncio.get_running_loop():
             return work
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
@@ -103,20 +103,20 @@ class Lease:
 class Lock:
     """What `Locks.lock` returns. Each `async with` on it is an acquisition of its own."""
 
-    __slots__ = ("_core", "_maker", "_request", "_scopes", "_wait")
+    __slots__ = ("_maker", "_request", "_scopes", "_space", "_wait")
 
-    def __init__(self, core: Core, request: Request, wait: float | None) -> None:
-        self._core = core
+    def __init__(self, space: LockSpace, request: Request, wait: float | None) -> None:
+        self._space = space
         self._request = request
         self._wait = wait
         self._maker = task_of_this_thread()
         self._scopes: list[TaskScope] = []
 
     async def __aenter__(self) -> Lease:
-        core, task, outer = self._core, running_task(), current_scope()
+        space, task, outer = self._space, running_task(), current_scope()
         if outer is not None:
-            refuse_reentry(outer, core, self._request.key, task, self._wait)
-        hold = await Acquisition(core, self._request).win(self._wait)
+            refuse_reentry(outer, space, self._request.key, task, self._wait)
+        hold = await Acquisition(space, self._request).win(self._wait)
         self._scopes.append(TaskScope(hold, task, outer, self._maker))
         return Lease(hold)
 
@@ -130,9 +130,9 @@ class Lock:
         return leave(scopes.pop(index), error)
 
 
-async def acquire(core: Core, request: Request, wait: float | None) -> Lease:
-    refuse_reentry(current_scope(), core, request.key, running_task(), wait)
-    return Lease(await Acquisition(core, request).win(wait), running_task())
+async def acquire(space: LockSpace, request: Request, wait: float | None) -> Lease:
+    refuse_reentry(current_scope(), space, request.key, running_task(), wait)
+    return Lease(await Acquisition(space, request).win(wait), running_task())
 
 
 def current_lease() -> Lease:

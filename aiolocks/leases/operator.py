@@ -9,14 +9,14 @@ from ..store.failures import Failure
 from ..store.layout import CLAIM, CLAIM_NAME_PREFIX, LOCK, WAITERS
 from ..store.replies import InLine, Inspection
 from ..store.store import Answer, result
-from .core import Core
 from .hold import Hold
 from .request import Request
+from .space import LockSpace
 
 
-async def inspect(core: Core, key: str) -> tuple[str, Snapshot]:
+async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
     """The kind of thing that has this name, and its state."""
-    shard, store = core.layout.shard(key), core.runtime().store
+    shard, store = space.layout.shard(key), space.loop_state().store
     if key.startswith(CLAIM_NAME_PREFIX):
         claim = await _snapshot(key, store.inspect(shard, key, CLAIM))
         if claim.holders:
@@ -24,11 +24,13 @@ async def inspect(core: Core, key: str) -> tuple[str, Snapshot]:
     return LOCK, await _snapshot(key, store.inspect(shard, key, LOCK))
 
 
-async def scan(core: Core, pattern: str, only_contended: bool = False) -> AsyncIterator[Snapshot]:
-    store = core.runtime().store
+async def scan(
+    space: LockSpace, pattern: str, only_contended: bool = False
+) -> AsyncIterator[Snapshot]:
+    store = space.loop_state().store
     for found_by, kind in [(WAITERS, LOCK)] if only_contended else [(LOCK, LOCK), (CLAIM, CLAIM)]:
         async for keys in store.scan_keys(found_by, pattern):
-            answers = [store.inspect(core.layout.shard(key), key, kind) for key in keys]
+            answers = [store.inspect(space.layout.shard(key), key, kind) for key in keys]
             for key, answer in zip(keys, answers, strict=True):
                 if isinstance(outcome := await answer, Failure) and outcome.own:
                     continue  # a damaged key has its warning, and must not hide the others
@@ -37,34 +39,34 @@ async def scan(core: Core, pattern: str, only_contended: bool = False) -> AsyncI
                     yield snapshot
 
 
-async def line(core: Core, key: str, most: int) -> list[InLine]:
+async def line(space: LockSpace, key: str, most: int) -> list[InLine]:
     """The first waiters of each lane, in the order of the line."""
-    return await result(core.runtime().store.list_line(core.layout.shard(key), key, most), key)
+    return await result(space.loop_state().store.list_line(space.layout.shard(key), key, most), key)
 
 
-async def force_release(core: Core, key: str, token: str | None) -> Snapshot:
+async def force_release(space: LockSpace, key: str, token: str | None) -> Snapshot:
     """Returns the holders that it removed."""
-    kind, seen = await inspect(core, key)
+    kind, seen = await inspect(space, key)
     holders = tuple(holder for holder in seen.holders if token in (None, holder.token))
     tokens = [holder.token for holder in holders]
-    store = core.runtime().store
-    if tokens and not await result(store.force(core.layout.shard(key), key, kind, tokens), key):
+    store = space.loop_state().store
+    if tokens and not await result(store.force(space.layout.shard(key), key, kind, tokens), key):
         holders = ()
     return Snapshot(key, holders, seen.waiting)
 
 
 async def restore(
-    core: Core, key: str, token: str, max_hold: float | None = None, silent: bool = False
+    space: LockSpace, key: str, token: str, max_hold: float | None = None, silent: bool = False
 ) -> Hold:
     if not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")
-    shard, asked = core.layout.shard(key), monotonic()
-    found = await result(core.runtime().store.restore(shard, key, token), key)
+    shard, asked = space.layout.shard(key), monotonic()
+    found = await result(space.loop_state().store.restore(shard, key, token), key)
     if not found:
         raise LockLost(f"token {token!r} does not hold the lock {key!r}", key, f"token {token}")
     ttl, holder = found
     request = Request(key, shard, ttl, max_hold=max_hold, silent=silent)
-    hold = Hold(core, request, token, holder.fence, asked - holder.age, asked + holder.time_left)
+    hold = Hold(space, request, token, holder.fence, asked - holder.age, asked + holder.time_left)
     hold.begin(waited=None)
     return hold
 

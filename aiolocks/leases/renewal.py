@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 from ..store.failures import Failure
 from ..store.store import Answer
+from .loop_state import LoopState
 from .renewer import renewal_time
 from .request import Request
-from .runtime import Runtime
 
 Reason = Literal["taken", "expired", "max_hold"]
 
@@ -29,11 +29,13 @@ class Renewable(Protocol):
 
 
 class Renewal:
-    __slots__ = ("_check_at", "_hold", "_usual_ttl", "due", "runtime", "stop_at")
+    __slots__ = ("_check_at", "_hold", "_usual_ttl", "due", "loop_state", "stop_at")
 
-    def __init__(self, hold: Renewable, runtime: Runtime, usual_ttl: float, sent: float) -> None:
+    def __init__(
+        self, hold: Renewable, loop_state: LoopState, usual_ttl: float, sent: float
+    ) -> None:
         ttl, max_hold = hold.request.ttl, hold.request.max_hold
-        self.runtime = runtime
+        self.loop_state = loop_state
         self.stop_at = inf if max_hold is None else hold.since + max_hold
         self._hold = hold
         # A long lease needs no renewal for a while, but a loss should be noticed as soon as usual.
@@ -48,10 +50,10 @@ class Renewal:
         if self._check_at is not None:
             due = min(due - self._hold.request.ttl * _LEFT_AT_RENEWAL, self._check_at)
         self.due = min(due, self.stop_at)
-        self.runtime.renewer.keep(self)
+        self.loop_state.renewer.keep(self)
 
     def stop(self) -> None:
-        self.runtime.renewer.kept.pop(self, None)
+        self.loop_state.renewer.kept.pop(self, None)
 
     def taken(self, token: str) -> None:
         if token == self._hold.token:
@@ -63,7 +65,7 @@ class Renewal:
             hold.lose("expired")
         elif now >= self.stop_at:
             hold.lose("max_hold")
-        elif self in self.runtime.renewer.kept:  # an earlier item's loss may have ended this one
+        elif self in self.loop_state.renewer.kept:  # an earlier item's loss may have ended this one
             self._check_at = None
             self._hurry()
             answer = hold.renew(hold.request.ttl, exactly=False)
@@ -72,13 +74,13 @@ class Renewal:
 
     def _hurry(self) -> None:
         if (ttl := self._hold.request.ttl) < _SHORT_TTL:
-            self.runtime.store.link.hurry_for(ttl)
+            self.loop_state.store.link.hurry_for(ttl)
 
     def _answered(self, sent: float, outcome: bool | Failure) -> None:
         hold = self._hold
         if isinstance(outcome, Failure) and outcome.own:
             hold.lose("taken", outcome.reason)
-        elif self in self.runtime.renewer.kept:
+        elif self in self.loop_state.renewer.kept:
             self._check_at = renewal_time(sent, self._usual_ttl) if outcome is True else sent
             self.schedule()
             if isinstance(outcome, Failure) and outcome.permanent:  # asking at once would spin

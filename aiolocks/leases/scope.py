@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import Any, cast
 
 from ..errors import LockReentry, LockUnavailable
-from .core import Core, after_fork
 from .hold import Hold
-from .runtime import briefly
+from .loop_state import briefly
+from .space import LockSpace, after_fork
 
 Task = asyncio.Task[Any]
 
@@ -99,13 +99,15 @@ def task_of_this_thread() -> Task | None:
 
 
 def refuse_reentry(
-    scope: Scope | None, core: Core, key: str, owner: object, wait: float | None = None
+    scope: Scope | None, space: LockSpace, key: str, owner: object, wait: float | None = None
 ) -> None:
     """Another Locks on the same server counts as a rival, unless waiting for it could never end."""
     while scope is not None:
         hold = scope.hold
         ours = hold.key == key and scope.owner is owner and scope.is_open
-        if ours and (hold.core is core or (wait is None and hold.core.identity == core.identity)):
+        if ours and (
+            hold.space is space or (wait is None and hold.space.identity == space.identity)
+        ):
             holder = f"this task (fence {hold.fence})"
             message = f"the lock {key!r} is already held by {holder}, which would wait for itself"
             raise LockReentry(message, key, holder)

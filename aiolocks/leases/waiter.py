@@ -9,11 +9,11 @@ from ..errors import LockBusy, LockUnavailable
 from ..store.failures import Failure
 from ..store.replies import Busy
 from ..store.store import Answer
-from .core import Core
 from .hold import Hold
+from .loop_state import LoopState
 from .renewal import USABLE
 from .request import Request
-from .runtime import Runtime
+from .space import LockSpace
 
 RETRY_PAUSE = 0.1
 
@@ -23,7 +23,7 @@ News = Literal["nothing", "granted", "ask again"]
 
 class Waiter:
     __slots__ = (
-        *("request", "token", "ticket", "busy", "_core", "_runtime", "_presence"),
+        *("request", "token", "ticket", "busy", "_space", "_loop_state", "_presence"),
         *("_sent", "_news", "_fence", "_bell"),
     )
 
@@ -32,20 +32,22 @@ class Waiter:
     _sent: float  # when the last `enter` was
     _fence: int  # of the grant that is news
 
-    def __init__(self, core: Core, runtime: Runtime, request: Request, ticket: str) -> None:
+    def __init__(
+        self, space: LockSpace, loop_state: LoopState, request: Request, ticket: str
+    ) -> None:
         self.request = request
         self.ticket = ticket
-        self.token = runtime.store.new_token()
-        self._core = core
-        self._runtime = runtime
+        self.token = loop_state.store.new_token()
+        self._space = space
+        self._loop_state = loop_state
         self._bell: asyncio.Future[None] | None = None
         # How long Redis counts us as present without hearing from us. A grant lasts as long, so a
         # dead waiter must not be present for the whole of a long lease that nobody renews.
         ttl = request.ttl
-        presence = ttl if request.renewed else min(max(ttl, 1.0), core.ttl)
+        presence = ttl if request.renewed else min(max(ttl, 1.0), space.ttl)
         self._presence = presence if request.joins_line else 0
-        runtime.waiters[self.token] = self
-        runtime.store.link.subscriber.start()
+        loop_state.waiters[self.token] = self
+        loop_state.store.link.subscriber.start()
 
     async def enter(self) -> Hold | None:
         """Try the lock, and otherwise take or keep a place in line."""
@@ -93,13 +95,13 @@ class Waiter:
         self._ring()
 
     def forget(self) -> None:
-        self._runtime.waiters.pop(self.token, None)
+        self._loop_state.waiters.pop(self.token, None)
 
     def leave(self, keep_place: bool = False) -> Answer[bool]:
         """Give up the place, and the lock too if it has just been granted."""
         self.forget()
         request = self.request
-        return self._runtime.store.release(
+        return self._loop_state.store.release(
             request.shard, request.key, self.token, request.waiter_id, keep_place, request.ttl
         )
 
@@ -109,7 +111,7 @@ class Waiter:
         return LockBusy(f"the lock {key!r} is held by {holder}{after}", key, holder)
 
     async def _ask(self) -> Hold | Failure | None:
-        request, store, was_slow = self.request, self._runtime.store, False
+        request, store, was_slow = self.request, self._loop_state.store, False
         while True:
             self._news = "nothing"
             self._sent = sent = monotonic()
@@ -128,22 +130,22 @@ class Waiter:
             elif isinstance(reply, Busy):
                 self.busy, self.ticket = reply, reply.ticket
                 if request.joins_line:
-                    self._runtime.alarms.set(request.shard, reply.due_in)
+                    self._loop_state.alarms.set(request.shard, reply.due_in)
                 return None
             elif reply is not None:
                 return reply
 
     def _hold(self, fence: int) -> Hold:
-        request, runtime = self.request, self._runtime
-        runtime.waiters.pop(self.token, None)
+        request, loop_state = self.request, self._loop_state
+        loop_state.waiters.pop(self.token, None)
         expires = self._sent + request.ttl * USABLE
-        hold = Hold(self._core, request, self.token, fence, monotonic(), expires)
+        hold = Hold(self._space, request, self.token, fence, monotonic(), expires)
         if request.renewed:
-            hold.keep_alive(runtime, self._sent)
+            hold.keep_alive(loop_state, self._sent)
         return hold
 
     async def _sleep(self, until: float) -> None:
-        loop = self._runtime.store.loop
+        loop = self._loop_state.store.loop
         self._bell = loop.create_future()
         timer = loop.call_later(until - monotonic(), self._ring)
         try:

@@ -172,9 +172,9 @@ async def test_a_short_lease_does_not_make_a_slow_server_unusable(
     before, proxy.delay = connections_made(server), 0.4
     for _ in range(4):
         if lease == "going on":
-            locks._core.runtime().store.link.hurry_for(2)
+            locks._space.loop_state().store.link.hurry_for(2)
         await locks.inspect("k")
-        await locks._core.runtime().store.link.flush()
+        await locks._space.loop_state().store.link.flush()
     assert connections_made(server) - before <= most
 
 
@@ -387,7 +387,7 @@ async def test_a_reply_that_cannot_be_decoded_fails_alone(link):
 
 @own_server()
 async def test_a_client_that_raises_on_a_notice_gets_nothing_sent_twice(locks, server, errors):
-    link = locks._core.runtime().store.link
+    link = locks._space.loop_state().store.link
     await subscribed(locks)
     link.receive, before = Client().receive, connections_made(server)
     async with locks.lock("k", ttl=1):

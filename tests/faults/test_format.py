@@ -17,7 +17,7 @@ STORED = json.loads(Path(__file__).with_name("format_v1.json").read_text())
 async def test_version_1_opens_whole(locks, server):
     for command in STORED["commands"]:
         server.do(*map(base64.b64decode, command))
-    store, layout = locks._core.runtime().store, locks._core.layout
+    store, layout = locks._space.loop_state().store, locks._space.layout
     assert await names(locks) == ["held", "hot", "unique:report:402"]
     (claim,) = (await locks.inspect("unique:report:402")).holders
     assert (claim.job, claim.job_id) == ("report", "job-1")
@@ -25,7 +25,7 @@ async def test_version_1_opens_whole(locks, server):
     assert lease.fence == STORED["fence"] and await lease.release()
 
     calls = []
-    locks._core.runtime().called = calls.append
+    locks._space.loop_state().called = calls.append
     assert (await locks.inspect("hot")).waiting == 1
     assert await locks.force_release("hot") and await locks.force_release("unique:report:402")
     await store.take(layout.shard("hot"), "queue", 1)

@@ -22,7 +22,7 @@ DAMAGE = {
 
 
 def stored(locks, key, kind="lock:"):
-    return f"{locks._core.layout.shard(key)}{kind}{key}"
+    return f"{locks._space.layout.shard(key)}{kind}{key}"
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -81,7 +81,7 @@ async def test_a_silent_wake_up_connection_is_replaced(far, proxy, server, monke
     monkeypatch.setattr("aiolocks.store.subscriber.PING_EVERY", 0.1)
     monkeypatch.setattr("aiolocks.store.subscriber.CONNECT_TIMEOUT", 0.3)
     await subscribed(far)
-    channel = far._core.layout.process_channel(far._core.runtime().store.link.caller)
+    channel = far._space.layout.process_channel(far._space.loop_state().store.link.caller)
     await until(lambda: any(c["cmd"] == "ping" for c in server.client.client_list("pubsub")))
     proxy.silent = True
     await until(lambda: not server.client.pubsub_channels(channel))
@@ -206,7 +206,7 @@ async def test_the_release_of_a_long_lease_is_tried_for_as_long(far, locks, prox
 
 async def test_wake_ups_come_back_after_their_task_is_cancelled(locks, other):
     await take(locks, "k")
-    await cancel(locks._core.runtime().store.link.subscriber.task)
+    await cancel(locks._space.loop_state().store.link.subscriber.task)
     async with other.lock("k"):
         waiter = asyncio.create_task(take(locks, "k"))
         await waiting(other, "k", 1)

@@ -95,7 +95,7 @@ async def test_a_cluster_with_slots_moved_under_load(cluster, make_locks):
     keys = [f"k{n}" for n in range(12)]
     async with Load().on(clients, keys) as load:
         for key in keys[:3]:
-            slot = key_slot(clients[0]._core.layout.shard(key).encode())
+            slot = key_slot(clients[0]._space.layout.shard(key).encode())
             assert await asyncio.to_thread(cluster.move, slot, 0.005) > 5
             before = len(load.fences[key])
             await until(lambda key=key, before=before: len(load.fences[key]) > before + 3)
@@ -185,10 +185,10 @@ def test_uvloop(server):
     async def main():
         await hand_off(first, second)
         for overdue in (-0.05, -0.1):  # uvloop gives another kind of handle for these
-            first._core.runtime().alarms.set(first._core.layout.shards[0], overdue)
+            first._space.loop_state().alarms.set(first._space.layout.shards[0], overdue)
         async with first.lock("k") as lease:
             await asyncio.sleep(1.3)
             assert not lease.lost
 
     uvloop.run(main())
-    assert not first._core.runtimes and not leftovers(server)
+    assert not first._space.loop_states and not leftovers(server)

@@ -92,7 +92,7 @@ async def test_without_channels_it_warns_and_is_only_slower(make_locks, server, 
 
 
 async def test_a_foreign_key_in_the_namespace_is_named_as_the_cause(locks, server):
-    name = f"{locks._core.layout.shard('k')}lock:k"
+    name = f"{locks._space.layout.shard('k')}lock:k"
     server.client.rpush(name, "x")
     with pytest.raises(LockUnavailable, match="not ours"):
         await take(locks, "k")

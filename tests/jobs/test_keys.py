@@ -44,7 +44,7 @@ class Line:
 
 
 def keys_of(function):
-    job = Job(LOCKS._core, "job", function, rules_of(function))
+    job = Job(LOCKS._space, "job", function, rules_of(function))
     return lambda *args, **kwargs: "".join(job.keys(args, kwargs))
 
 

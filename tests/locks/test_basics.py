@@ -276,10 +276,10 @@ async def test_nothing_piles_up_and_fences_still_rise(locks, server):
     first = await take(locks, "key:0")
     for start in range(0, 10_000, 500):
         await asyncio.gather(*(take(locks, f"key:{n}") for n in range(start, start + 500)))
-    runtime = locks._core.runtime()
+    loop_state = locks._space.loop_state()
     assert not leftovers(server)
     assert server.client.dbsize() <= 2
-    assert not runtime.renewer.kept and not runtime.waiters
+    assert not loop_state.renewer.kept and not loop_state.waiters
     assert (await take(locks, "key:0")).fence > first.fence
 
 

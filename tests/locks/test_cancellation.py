@@ -28,7 +28,7 @@ async def test_after_redis_ran_the_acquire_but_before_its_reply(slow, other):
     await held(other, "k")
     await cancel(task)
     await until(lambda: is_free(other, "k"), timeout=5)
-    assert not slow._core.runtime().renewer.kept
+    assert not slow._space.loop_state().renewer.kept
 
 
 async def test_while_waiting(locks, other):
@@ -58,7 +58,7 @@ async def test_again_and_again_during_release(slow, other):
         await asyncio.sleep(0)
     assert task.cancelled()
     await until(lambda: is_free(other, "k"), timeout=5)
-    assert not slow._core.runtime().renewer.kept
+    assert not slow._space.loop_state().renewer.kept
 
 
 async def test_asyncio_timeout_in_the_body(locks):
@@ -152,4 +152,4 @@ async def test_ten_thousand_random_cancellations(locks, other, server):
     await asyncio.gather(*(rounds() for _ in range(25)))
     await until(lambda: not leftovers(server), timeout=5)  # far less than a lease
     for each in (locks, other):
-        assert not each._core.runtime().in_use
+        assert not each._space.loop_state().in_use

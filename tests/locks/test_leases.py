@@ -74,7 +74,7 @@ async def test_a_grant_that_lapsed_before_it_was_heard_of_is_ignored(locks, othe
     async with locks.lock("k") as lease:
         task = asyncio.create_task(take(other, "k"))
         await waiting(locks, "k", 1)
-        (waiter,) = other._core.runtime().waiters.values()
+        (waiter,) = other._space.loop_state().waiters.values()
         await until(lambda: waiter.ticket)
         waiter.granted(lease.fence)
         await until(lambda: waiter._news == "nothing" or task.done())

@@ -74,7 +74,7 @@ def test_a_new_event_loop_each_time_leaks_no_connection(server):
     fences = [asyncio.run(take(locks, "k")).fence for _ in range(5)]
     gc.collect()
     assert fences == sorted(set(fences))
-    assert not locks._core.runtimes
+    assert not locks._space.loop_states
     assert server.client.info()["connected_clients"] <= 2
 
 

@@ -17,7 +17,7 @@ from arq.utils import timestamp_ms, to_ms, to_unix_ms
 from ...errors import JobSkipped
 from ...jobs.dispatch import Dispatch, Duplicate, stamp_for
 from ...jobs.holding import holding
-from ...locks import Locks, core_of
+from ...locks import Locks, space_of
 from .functions import STAMP, entry, jobs_among
 from .queue import Queues
 
@@ -59,10 +59,10 @@ class Dispatcher(ArqRedis):
         )
         self.auto_close_connection_pool = pool.auto_close_connection_pool
         self._pool = pool  # a pool that is collected closes its connections
-        self._core = core_of(locks)
+        self._space = space_of(locks)
         self._queues = Queues(self)
         entries = [entry(function) for function in functions]
-        self._jobs = jobs_among(self._core, entries)
+        self._jobs = jobs_among(self._space, entries)
         self._names = {inspect.unwrap(each.coroutine): each.name for each in reversed(entries)}
 
     async def enqueue_job(
@@ -132,7 +132,7 @@ class Dispatcher(ArqRedis):
         if known.coroutine is function and inspect.unwrap(function) in self._names:
             return self._names[inspect.unwrap(function)]
         if known.name not in self._jobs:
-            self._jobs.update(jobs_among(self._core, [known]))
+            self._jobs.update(jobs_among(self._space, [known]))
         return known.name
 
 

@@ -7,7 +7,7 @@ from arq.cron import CronJob
 from arq.worker import Function, func
 
 from ...jobs.rules import Job, rules_of
-from ...leases.core import Core
+from ...leases.space import LockSpace
 
 # ARQ ignores keys of a payload that it does not know, so the stamp never shows among the arguments.
 STAMP = "aiolocks"
@@ -17,9 +17,9 @@ def entry(function: Any) -> Function | CronJob:
     return function if isinstance(function, CronJob) else func(function)
 
 
-def jobs_among(core: Core, entries: Iterable[Function | CronJob]) -> dict[str, Job]:
+def jobs_among(space: LockSpace, entries: Iterable[Function | CronJob]) -> dict[str, Job]:
     return {
-        each.name: Job(core, each.name, each.coroutine, rules, hidden=1)
+        each.name: Job(space, each.name, each.coroutine, rules, hidden=1)
         for each in entries
         if (rules := rules_of(each.coroutine)) is not None
     }

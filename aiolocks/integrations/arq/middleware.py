@@ -14,7 +14,7 @@ from arq.worker import Function
 from ...errors import JobSkipped, LockError
 from ...jobs.callers import ARQ_MIDDLEWARE_MARK
 from ...jobs.rules import rules_of
-from ...locks import Locks, core_of
+from ...locks import Locks, space_of
 from .dispatcher import Dispatcher
 from .functions import STAMP, entry, jobs_among
 from .pickup import Pickup, Station, current_pickup
@@ -33,7 +33,7 @@ class LockMiddleware:
     """Decorates a settings class, or takes a dict of `Worker` arguments and returns a new one."""
 
     def __init__(self, locks: Locks) -> None:
-        core_of(locks)
+        space_of(locks)
         self._locks = locks
 
     def __call__(self, settings: S) -> S:
@@ -58,7 +58,7 @@ class _Hooks:
         self._entries = [*functions, *self._cron_jobs]
         if not self._entries:
             raise ValueError("the settings have no functions or cron_jobs of their own")
-        self._jobs = jobs_among(core_of(locks), self._entries)
+        self._jobs = jobs_among(space_of(locks), self._entries)
         self._dumps = given.get("job_serializer") or pickle.dumps
         self._loads = given.get("job_deserializer") or pickle.loads
         self.changes = {
@@ -110,7 +110,7 @@ class _Hooks:
         ctx[ARQ_MIDDLEWARE_MARK] = station = Station(
             queue=queue,
             queues=queues,
-            waker=Waker(core_of(self._locks).runtime(), queues, queue, Slots(worker)),
+            waker=Waker(space_of(self._locks).loop_state(), queues, queue, Slots(worker)),
             serialize=self._dumps,
             max_tries={each.name: each.max_tries or max_tries for each in self._entries},
             cron_jobs=frozenset(each.name for each in self._cron_jobs),

@@ -164,11 +164,11 @@ class Pickup(Delivery):
             self._station.waker.slot_handed_back()
         else:
             self._station.waker.advance()
-        runtime = self._job.core.runtime()
+        loop_state = self._job.space.loop_state()
         if self.blocked and self._job.name in self._station.cron_jobs:
-            runtime.spawn(self._unmark())
+            loop_state.spawn(self._unmark())
         elif not self.blocked and self._again is None and self._carried is not None:
-            runtime.spawn(self._tidy_up(self._carried))
+            loop_state.spawn(self._tidy_up(self._carried))
 
     async def _unmark(self) -> None:
         # ARQ hides a cron job for a minute after any pick-up.

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from ...jobs.inbox import Inbox
-from ...leases.runtime import Runtime
+from ...leases.loop_state import LoopState
 from ...store.replies import Call
 from ...store.servers import FAILURES
 from .queue import Queues
@@ -25,11 +25,11 @@ QUEUE_TURN_EVERY = 0.05
 
 
 class Waker:
-    def __init__(self, runtime: Runtime, queues: Queues, queue: str, slots: Slots) -> None:
-        self._store = runtime.store
+    def __init__(self, loop_state: LoopState, queues: Queues, queue: str, slots: Slots) -> None:
+        self._store = loop_state.store
         self._queues = queues
         self._slots = slots
-        self._runtime = runtime
+        self._loop_state = loop_state
         self._queue = queue
         self._tasks: set[asyncio.Task[None]] = set()
         self._waking = 0
@@ -42,7 +42,7 @@ class Waker:
     def start(self) -> None:
         """Jobs are started in copies of the caller's context."""
         self._context = copy_context()
-        self._inbox = Inbox(self._runtime, self._queue, self.advance)
+        self._inbox = Inbox(self._loop_state, self._queue, self.advance)
 
     def slot_handed_back(self) -> None:
         """A poll reads only so many jobs, and blocked ones must not use up the others' share."""

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from taskiq import AsyncBroker, InMemoryBroker
 
-from ...leases.core import Core
+from ...leases.space import LockSpace
 from ...store.servers import Endpoint
 
 _LOOPBACK = ("localhost:", "[::1]:", "::1:")
@@ -25,9 +25,9 @@ def refuse_broadcast(broker: AsyncBroker) -> None:
 class BrokerFacts:
     """Read when the middleware is added: starting a broker changes some of its attributes."""
 
-    def __init__(self, broker: AsyncBroker, core: Core) -> None:
+    def __init__(self, broker: AsyncBroker, space: LockSpace) -> None:
         self._broker = broker
-        self._core = core
+        self._space = space
         self._address, self._database = _location(broker)
         packages = {kind.__module__.partition(".")[0] for kind in type(broker).__mro__}
         in_memory = isinstance(broker, InMemoryBroker)
@@ -39,7 +39,7 @@ class BrokerFacts:
 
     @property
     def on_lock_server(self) -> bool:
-        return _normal(self._address) in map(_normal, self._core.servers.addresses)
+        return _normal(self._address) in map(_normal, self._space.servers.addresses)
 
     def queue_name(self) -> str:
         """Equal for brokers that receive the same messages, so their parked ones stay together."""
@@ -55,7 +55,7 @@ class BrokerFacts:
         """Whether a message is at least as safe in the locks' Redis as in the broker."""
         if self.on_lock_server:
             return True
-        servers = await self._core.runtime().store.describe_servers()
+        servers = await self._space.loop_state().store.describe_servers()
         return all(server.keeps_messages for server in servers)
 
 

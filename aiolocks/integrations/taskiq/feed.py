@@ -15,7 +15,7 @@ from taskiq import AckableMessage
 from taskiq.utils import maybe_awaitable
 
 from ...jobs.inbox import Inbox
-from ...leases.runtime import Runtime
+from ...leases.loop_state import LoopState
 from ...store.replies import Call
 from .messages import rewrite
 from .pickup import Station, current_pickup
@@ -31,14 +31,18 @@ HAND_BACK_AFTER = 0.25
 
 class Feed:
     def __init__(
-        self, runtime: Runtime, station: Station, queue: str, source: AsyncGenerator[Message, None]
+        self,
+        loop_state: LoopState,
+        station: Station,
+        queue: str,
+        source: AsyncGenerator[Message, None],
     ) -> None:
-        self._runtime = runtime
+        self._loop_state = loop_state
         self._station = station
         self._source = source
         self._arrived = asyncio.Event()
         self._wanted = asyncio.Event()
-        self._inbox = Inbox(runtime, queue, self._arrived.set)
+        self._inbox = Inbox(loop_state, queue, self._arrived.set)
         self._ahead: Message | None = None  # read from the broker, and not yet given a slot
         self._broker_had_a_turn = monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -96,9 +100,9 @@ class Feed:
         if self._ahead is not None:
             left = self._read_at + HAND_BACK_AFTER - monotonic()
             if left > 0:
-                self._timer = self._runtime.store.loop.call_later(left, self._watch_read_ahead)
+                self._timer = self._loop_state.store.loop.call_later(left, self._watch_read_ahead)
             else:
-                self._runtime.spawn(self._hand_back())
+                self._loop_state.spawn(self._hand_back())
 
     async def _hand_back(self) -> None:
         message, self._ahead = self._ahead, None
@@ -119,4 +123,4 @@ class Feed:
     async def _acknowledge(self, call: Call) -> None:
         pickup = current_pickup.get()
         if pickup is None or not pickup.is_parked:
-            await self._runtime.store.forget(call.shard, call.id)
+            await self._loop_state.store.forget(call.shard, call.id)

@@ -14,7 +14,7 @@ from ...errors import LockUnavailable
 from ...jobs.admission import admitted
 from ...jobs.holding import held_dispatches
 from ...leases.scope import innermost
-from ...locks import Locks, core_of
+from ...locks import Locks, space_of
 from .brokers import BrokerFacts, refuse_broadcast
 from .feed import Feed, Message
 from .messages import read_stamp, restore_delay
@@ -38,7 +38,7 @@ class LockMiddleware(TaskiqMiddleware):
 
     def __init__(self, locks: Locks, *, park: bool | None = None, queue: str | None = None) -> None:
         super().__init__()
-        core_of(locks)
+        space_of(locks)
         if not (queue is None or (isinstance(queue, str) and queue)):
             raise ValueError(f"queue must be a name or None, not {queue!r}")
         self._locks = locks
@@ -59,11 +59,11 @@ class _Hooks(TaskiqMiddleware):
         self, broker: AsyncBroker, locks: Locks, park: bool | None, queue: str | None
     ) -> None:
         self.broker = broker
-        self._core = core_of(locks)
+        self._space = space_of(locks)
         self._park = park
         self._queue = queue
-        self._facts = BrokerFacts(broker, self._core)
-        self._tasks = Tasks(broker, self._core)
+        self._facts = BrokerFacts(broker, self._space)
+        self._tasks = Tasks(broker, self._space)
         self._station = Station(broker, broker.kick, self._facts.redelivers_after)
         self._sender = Sender(broker, self._tasks, broker.kick, self._facts.can_delay)
         self._listen_to_broker = broker.listen
@@ -77,7 +77,7 @@ class _Hooks(TaskiqMiddleware):
         self._tasks.check_all()
 
     async def shutdown(self) -> None:
-        await self._core.aclose()
+        await self._space.aclose()
 
     def pre_send(self, message: TaskiqMessage) -> TaskiqMessage:
         self._sender.prepare(message)
@@ -112,7 +112,7 @@ class _Hooks(TaskiqMiddleware):
         deciding = asyncio.create_task(self._decide_on_parking(queue))
         try:
             await asyncio.wait([deciding], timeout=1)
-            feed = Feed(self._core.runtime(), self._station, queue, self._listen_to_broker())
+            feed = Feed(self._space.loop_state(), self._station, queue, self._listen_to_broker())
             async with aclosing(feed.messages()) as messages:
                 async for message in messages:
                     yield message
@@ -131,5 +131,5 @@ class _Hooks(TaskiqMiddleware):
             log.info(
                 "blocked tasks will go round through the broker, because Redis at %s could lose "
                 "parked ones: turn on AOF there, or pass park=True",
-                self._core.servers.address,
+                self._space.servers.address,
             )

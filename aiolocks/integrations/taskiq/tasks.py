@@ -6,15 +6,15 @@ from taskiq import AsyncBroker
 
 from ...jobs.parameters import Parameters
 from ...jobs.rules import Job, Rules, rules_of
-from ...leases.core import Core
+from ...leases.space import LockSpace
 
 
 class Tasks:
     """Looked up on use, since tasks are registered after the middleware and at any time."""
 
-    def __init__(self, broker: AsyncBroker, core: Core) -> None:
+    def __init__(self, broker: AsyncBroker, space: LockSpace) -> None:
         self._broker = broker
-        self._core = core
+        self._space = space
         self._seen: dict[str, tuple[Any, Job | None]] = {}
 
     def job(self, name: str) -> Job | None:
@@ -23,13 +23,13 @@ class Tasks:
         seen = self._seen.get(name)
         if seen is None or seen[0] is not task:
             rules = rules_of(task.original_func)
-            job = Job(self._core, name, task.original_func, rules) if rules else None
+            job = Job(self._space, name, task.original_func, rules) if rules else None
             seen = self._seen[name] = task, job
         return seen[1]
 
     def job_without_rules(self, name: str) -> Job:
         """For a message that was parked before a deploy took its task's decorators off."""
-        return Job(self._core, name, _nothing, Rules(self._core, Parameters(_nothing), True))
+        return Job(self._space, name, _nothing, Rules(self._space, Parameters(_nothing), True))
 
     def check_all(self) -> None:
         for name in self._broker.local_task_registry:

@@ -33,7 +33,7 @@ class Serving(Protocol):
     def receive(self, call: Call) -> None: ...
 
 
-class Runtime:
+class LoopState:
     def __init__(
         self, store_class: type[Store], servers: Servers, layout: Layout, listeners: Listeners
     ) -> None:
