@@ -16,8 +16,7 @@ from .admission import Rule, admitted
 from .backoff import Backoff, as_backoff
 from .callers import refuse_bare_worker
 from .direct import DirectCall
-from .keys import Key, KeySpec
-from .parameters import Parameters
+from .keys import Key, KeySpec, Parameters
 from .rules import (
     RULES,
     OnBusy,

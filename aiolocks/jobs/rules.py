@@ -10,8 +10,7 @@ from typing import Any, Literal
 from ..leases.space import LockSpace
 from ..store.layout import CLAIM_NAME_PREFIX, encode_key
 from .backoff import Backoff
-from .keys import Key, digest
-from .parameters import Parameters
+from .keys import Key, Parameters, digest
 from .stamp import Stamp
 
 OnBusy = Literal["defer", "skip"]

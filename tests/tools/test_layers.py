@@ -7,7 +7,7 @@ from testbed.processes import ROOT
 
 LAYERS = [
     {"errors", "events", "snapshot", "extras", "timer"},
-    {"trouble"},
+    {"trouble", "frameworks"},
     {"store"},
     {"options"},
     {"listeners"},

@@ -4,7 +4,7 @@ from typing import Any
 
 from taskiq import AsyncBroker
 
-from ...jobs.parameters import Parameters
+from ...jobs.keys import Parameters
 from ...jobs.rules import Job, Rules, rules_of
 from ...leases.space import LockSpace
 

@@ -1,4 +1,4 @@
-"""From a job's arguments to its key."""
+"""One key of a job: a constant, a template or a function, checked and rendered."""
 
 import inspect
 import re
@@ -8,6 +8,7 @@ from itertools import count
 from string import Formatter
 from typing import Any
 
+from ...frameworks import CONTEXT_PARAMETER
 from .parameters import Parameters
 from .values import Unstable, bare, field_hints, plain, revive, text, to_json
 
@@ -29,9 +30,12 @@ class Key:
             self.names = _wanted_by(spec, parameters)
         else:
             self.names = self._parse(spec, apart)
+        self.fingerprint = _fingerprint(spec)
         for name in self.names:
-            if name == "ctx" or name not in parameters.arguments:
-                usable = ", ".join(each for each in parameters.arguments if each != "ctx")
+            if name == CONTEXT_PARAMETER or name not in parameters.arguments:
+                usable = ", ".join(
+                    each for each in parameters.arguments if each != CONTEXT_PARAMETER
+                )
                 raise ValueError(
                     f"the key of {job} uses {name!r}, which is not one of its arguments "
                     f"({usable or 'it has none'})"
@@ -139,12 +143,21 @@ def _wanted_by(function: Callable[..., object], parameters: Parameters) -> list[
     names = []
     for name, wanted in inspect.signature(function).parameters.items():
         if wanted.kind is wanted.VAR_KEYWORD:
-            return [each for each in parameters.arguments if each != "ctx"]
+            return [each for each in parameters.arguments if each != CONTEXT_PARAMETER]
         if wanted.kind in (wanted.POSITIONAL_ONLY, wanted.VAR_POSITIONAL):
             raise TypeError(f"key must take the job's arguments by name, and {name!r} does not")
         if wanted.default is wanted.empty or name in parameters.arguments:
             names.append(name)
     return names
+
+
+def _fingerprint(spec: KeySpec) -> str:
+    """Text that changes when the spec does, and is the same in every process that has it."""
+    return (
+        spec
+        if isinstance(spec, str)
+        else repr(getattr(spec, "__code__", None) and spec.__code__.co_code)
+    )
 
 
 def _unstable(job: str, name: str, error: Unstable) -> TypeError:

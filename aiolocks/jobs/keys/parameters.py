@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-_INJECTORS = ("taskiq_dependencies", "fastapi", "dishka")
+from ...frameworks import is_injection_marker
+
 _P = inspect.Parameter
 
 
@@ -50,4 +51,4 @@ class Parameters:
 
     def _is_injected(self, name: str) -> bool:
         markers = (self._all[name].default, *getattr(self.hint(name), "__metadata__", ()))
-        return any(type(marker).__module__.startswith(_INJECTORS) for marker in markers)
+        return any(map(is_injection_marker, markers))
