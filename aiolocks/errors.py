@@ -31,4 +31,15 @@ class LockUnavailable(LockError):
 
 
 class JobSkipped(LockError):
-    """The job was dropped, as a duplicate or because its lock was busy."""
+    """The job was dropped. `holder_job_id` names the job that it gave way to, if there is one."""
+
+    def __init__(
+        self,
+        message: str,
+        key: str | None = None,
+        holder: str | None = None,
+        holder_job_id: str | None = None,
+    ) -> None:
+        super().__init__(message, key, holder)
+        self.args += (holder_job_id,)
+        self.holder_job_id = holder_job_id

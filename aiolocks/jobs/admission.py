@@ -54,7 +54,7 @@ class Admission:
 
     async def run(self, rule: Rule, body: Callable[[], Awaitable[T]]) -> T:
         hold, outside = self._use(rule)
-        scope = None if hold is None else TaskScope(hold, running_task(), current_scope(), None)
+        scope = None if hold is None else TaskScope([hold], running_task(), current_scope(), None)
         error = None
         try:
             return await body()
@@ -67,7 +67,7 @@ class Admission:
             if scope is not None:
                 scope.close()
                 if scope.was_stopped(error):  # even if the body swallowed the cancellation
-                    raise scope.hold.error() from None
+                    raise scope.holds[0].error() from None
 
     def run_sync(self, rule: Rule, body: Callable[[], T]) -> T:
         outermost = not any(admission is self for admission, _ in _inside.get())
@@ -94,7 +94,7 @@ class Admission:
 
 
 def in_thread_scope(hold: Hold, body: Callable[[], T], inside: Callable[[], bool]) -> T:
-    scope = ThreadScope(hold, inside)
+    scope = ThreadScope([hold], inside)
     try:
         outcome = body()
     finally:

@@ -37,7 +37,7 @@ class DirectCall:
     async def run(self, body: Callable[[], Any]) -> Any:
         task, outer = running_task(), current_scope()
         refuse_reentry(outer, self.space, self.key, task)
-        scope = TaskScope(await self._win(), task, outer, None)
+        scope = TaskScope([await self._win()], task, outer, None)
         try:
             outcome = await body()
         except BaseException as error:
@@ -71,13 +71,13 @@ class DirectCall:
             rule.max_hold,
             JobRef(name=self.name),
         )
-        acquisition = Acquisition(space, Request(key, space.layout.shard(key), *terms))
+        acquisition = Acquisition(space, [Request(key, space.layout.shard(key), *terms)])
         try:
-            return await acquisition.win(wait)
-        except LockBusy:
+            return (await acquisition.win(wait))[0]
+        except LockBusy as error:
             if rule.on_busy != "skip":
                 raise
-            holder = acquisition.waiter.busy.holder or acquisition.waiter.busy.held_by
+            holder = error.holder or ""
             raise skip(
                 space, self.name, None, key, "busy", holder, self.args, self.kwargs
             ) from None

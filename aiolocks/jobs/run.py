@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import JobSkipped, LockBusy, LockUnavailable
 from ..events import Deferred
-from ..leases.acquire import Acquisition
+from ..leases.acquire import Acquisition, Standing
 from ..leases.hold import Hold
 from ..leases.loop_state import briefly
 from ..leases.renewer import Heartbeat
@@ -126,7 +126,7 @@ class Run:
             if (hold := await self._take_lock(self.job.overlap)) is None:
                 return None
             self.admission.hold = hold
-            innermost.set(Scope(hold, running_task(), None))
+            innermost.set(Scope([hold], running_task(), None))
         claim = self.admission.claim
         if claim is not None and claim.rule.until == "started":
             await result(claim.free(), claim.key)
@@ -146,7 +146,9 @@ class Run:
             if not delivery.queue or len(body := delivery.pack(0)) > MAX_MESSAGE_BYTES:
                 await asyncio.sleep(delivery.stay or 0)
                 return None
-            await result(self._store.shelve(self._shard, delivery.message_id, self._ref, body))
+            await result(
+                self._store.store_message(self._shard, delivery.message_id, self._ref, "", 2, body)
+            )
         self.parked = True
         return False
 
@@ -177,9 +179,11 @@ class Run:
             )
         joins = rule.on_busy == "defer"
         request = Request(stamp.lock, self._shard, self._ttl, rule.limit, joins, rule.max_hold, ref)
-        self._acquisition = acquisition = Acquisition(self._space, request, stamp.ticket)
-        waiter = acquisition.waiter
+        self._acquisition = acquisition = Acquisition(
+            self._space, [request], Standing(stamp.ticket)
+        )
         while not await acquisition.attempt():
+            waiter = acquisition.blocked
             self._busy = place = waiter.busy
             if rule.on_busy == "skip":
                 raise self._skip(stamp.lock, "busy", place.holder or place.held_by)
@@ -200,11 +204,11 @@ class Run:
                 return None
             park = (waiter.token, ref, delivery.message_id, self._delay, body)
             if await result(self._store.park(self._shard, stamp.lock, *park), stamp.lock):
-                waiter.forget()
+                acquisition.step_aside()
                 self._acquisition, self.parked = None, True
                 return None
         self._acquisition = None
-        return acquisition.begin(self._waited())
+        return acquisition.begin(self._waited())[0]
 
     def _count_block(self, held_by: str) -> None:
         """Choose the delay, or raise LockBusy if the job has waited as long as it may."""
@@ -260,7 +264,7 @@ class Run:
             answers.append(answer := hold.let_go(keep_place=again))
             answer.add_done_callback(hold.settle_by)
         if waiter is not None:
-            answers.append(waiter.leave(keep_place=again))
+            answers += waiter.leave(keep_place=again)
         return answers
 
 
@@ -270,7 +274,7 @@ def abandon(job: Job, stamp: Stamp) -> None:
     if stamp.claim and job.unique and job.unique.until != "expired":
         store.pass_claim(shard(stamp.claim), stamp.claim, stamp.dispatch, "", "", 0)
     if stamp.lock:
-        store.dismiss(shard(stamp.lock), stamp.lock, stamp.dispatch, gone=True)
+        store.dismiss(shard(stamp.lock), stamp.lock, stamp.dispatch, "gone")
 
 
 def _or_else(seconds: float | None, default: float) -> float:

@@ -70,7 +70,7 @@ async def _mark_running(space: LockSpace, name: str) -> Hold:
     # A body in another process holds this second lock while it runs, and checks its lease under it.
     key = f"sync-body:{name}"
     request = Request(key, space.layout.shard(key), space.ttl, silent=True)
-    return await Acquisition(space, request).win(None)
+    return (await Acquisition(space, [request]).win(None))[0]
 
 
 async def _follow(space: LockSpace, key: str, token: str, max_hold: float | None) -> Hold:

@@ -1,5 +1,16 @@
-"""The one way to a lease, for blocks, jobs, direct calls and the command line."""
+"""The one way to leases, for blocks, jobs, direct calls and the command line.
 
+Keys are taken one at a time, and every caller takes them in the same order. When one is busy the
+others are given back, and the caller stands in that one line, always with its first ticket.
+
+That alone could starve it, if its keys were never free together. So once it has been sent from
+line to line, room is kept for it on the keys before the busy one. The common order keeps that from
+deadlocking, and the room lapses in case the caller never comes back.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import inf
 from time import monotonic
 
@@ -10,48 +21,123 @@ from .request import Request
 from .space import LockSpace
 from .waiter import Waiter
 
+KEEP_ROOM_AFTER = 2  # moves; by then a key that it gave back has gone on to block it
+KEEP_ROOM_FOR = 2.0  # doubled each time that it proves too short
+
+
+@dataclass(slots=True)
+class Standing:
+    """How far a caller has got. A job carries it from one pick-up to the next."""
+
+    ticket: str = ""
+    line: str = ""  # the name of the request that last blocked it
+    moves: int = 0  # from one line to another
+
 
 class Acquisition:
-    """`attempt`, perhaps `wait`, and then `begin` with the lease or `leave` without it."""
+    """`attempt` and `wait` in turn, and then `begin` with the leases or `leave` without them."""
 
-    __slots__ = ("_hold", "waiter")
+    __slots__ = ("_holds", "_requests", "_space", "_standing", "waiter")
 
-    def __init__(self, space: LockSpace, request: Request, ticket: str = "") -> None:
-        self.waiter = Waiter(space, space.loop_state(), request, ticket)
-        self._hold: Hold | None = None
+    def __init__(
+        self, space: LockSpace, requests: Sequence[Request], standing: Standing | None = None
+    ) -> None:
+        self._space = space
+        self._requests = requests if len(requests) < 2 else sorted(requests, key=Request.rank)
+        self._standing = standing or Standing()
+        self._holds: dict[Request, Hold] = {}
+        self.waiter: Waiter | None = None  # in the line that blocks it
+
+    @property
+    def blocked(self) -> Waiter:
+        assert self.waiter is not None
+        return self.waiter
 
     async def attempt(self) -> bool:
-        self._hold = await self.waiter.enter()
-        return self._hold is not None
+        """Take every key, or end up holding none and standing in one line."""
+        holds = self._holds
+        if self.waiter is not None and not self._take(await self.waiter.enter()):
+            return False
+        for request in self._requests:
+            if request not in holds:
+                self.waiter = Waiter(self._space, request, self._standing.ticket)
+                if not self._take(await self.waiter.enter()):
+                    self._step_back(self.blocked)
+                    return False
+        if len(holds) > 1 and any(hold.lost for hold in holds.values()):  # Redis was that slow
+            self._give_back(keep_place=True)
+            return await self.attempt()
+        return True
 
     async def wait(self, until: float) -> bool:
-        self._hold = await self.waiter.wait(until)
-        return self._hold is not None
+        """Wait for the key that blocks it. If that comes, `attempt` goes on with the others."""
+        return self._take(await self.blocked.wait(until))
 
-    def begin(self, waited: float) -> Hold:
-        assert self._hold is not None
-        self._hold.begin(waited)
-        return self._hold
+    def begin(self, waited: float) -> list[Hold]:
+        holds, self._holds = list(self._holds.values()), {}
+        for hold in holds:
+            hold.begin(waited)
+        return holds
 
-    def leave(self, keep_place: bool = False) -> Answer[bool]:
-        return self.waiter.leave(keep_place)
+    def step_aside(self) -> None:
+        """The waiter has been parked, so its place is no longer ours to give up."""
+        self.blocked.forget()
+        self.waiter = None
 
-    async def win(self, wait: float | None) -> Hold:
-        """The whole way in place: a lease, or an error and nothing left behind."""
-        began, waiter = monotonic(), self.waiter
+    def leave(self, keep_place: bool = False) -> list[Answer[bool]]:
+        answers = self._give_back(keep_place)
+        if (waiter := self.waiter) is not None:
+            self.waiter = None
+            answers += waiter.leave(keep_place)
+        if self._standing.moves >= KEEP_ROOM_AFTER and not keep_place:
+            answers += self._leave_lines(self._requests)
+        return answers
+
+    async def win(self, wait: float | None) -> list[Hold]:
+        """The whole way in place: the leases, or an error and nothing left behind."""
+        began = monotonic()
         try:
-            won = await self.attempt()
-            if not won and waiter.request.joins_line:
-                won = await self.wait(inf if wait is None else began + wait)
-        except GeneratorExit:
-            waiter.forget()
+            while not await self.attempt():
+                until = inf if wait is None else began + wait
+                if not (self.blocked.request.joins_line and await self.wait(until)):
+                    raise self.blocked.refusal(wait or 0)
+        except GeneratorExit:  # there may be no event loop left to send anything on
+            if self.waiter is not None:
+                self.waiter.forget()
+            for hold in self._holds.values():
+                hold.disown()
             raise
         except BaseException:
-            await briefly(self.leave())
+            if answers := self.leave():
+                await briefly(asyncio.gather(*answers))
             raise
-        if won:
-            return self.begin(monotonic() - began)
-        if waiter.request.joins_line:
-            await briefly(self.leave())
-        waiter.forget()
-        raise waiter.refusal(wait or 0)
+        return self.begin(monotonic() - began)
+
+    def _take(self, hold: Hold | None) -> bool:
+        if hold is None:
+            return False
+        self._holds[hold.request], self.waiter = hold, None
+        return True
+
+    def _step_back(self, waiter: Waiter) -> None:
+        standing, request = self._standing, waiter.request
+        index = self._requests.index(request)
+        if standing.line not in ("", request.name):
+            standing.moves += 1
+            self._leave_lines(self._requests[index + 1 :])
+        standing.ticket, standing.line = standing.ticket or waiter.ticket, request.name
+        if standing.moves >= KEEP_ROOM_AFTER and request.joins_line:
+            seconds = KEEP_ROOM_FOR * 2 ** min((standing.moves - KEEP_ROOM_AFTER) // 2, 12)
+            for earlier in self._requests[:index]:
+                if not earlier.ordered:  # which keeps its place anyway
+                    self._holds.pop(earlier).keep_room(standing.ticket, seconds)
+        self._give_back(keep_place=True)
+
+    def _give_back(self, keep_place: bool) -> list[Answer[bool]]:
+        answers = [hold.let_go(keep_place) for hold in self._holds.values()]
+        self._holds.clear()
+        return answers
+
+    def _leave_lines(self, requests: Sequence[Request]) -> list[Answer[bool]]:
+        store = self._space.loop_state().store
+        return [store.dismiss(each.shard, each.key, each.waiter_id, "away") for each in requests]

@@ -1,7 +1,6 @@
 """Owning a lease: its events, losing it and giving it back. renewal.py keeps it alive."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Literal
 
@@ -53,7 +52,7 @@ class Hold:
         self.renewal: Renewal | None = None
         self._cause = ""
         self._reports = False
-        self._on_loss: Callable[[], None] | None = None
+        self._on_loss: Callable[[Hold], None] | None = None
 
     @property
     def ended(self) -> bool:
@@ -79,7 +78,7 @@ class Hold:
         if listeners.by_name["acquired"] and self._reports and waited is not None:
             listeners.emit(Acquired(self.key, *self._names(), self.fence, waited))
 
-    def watch(self, on_loss: Callable[[], None] | None) -> None:
+    def watch(self, on_loss: "Callable[[Hold], None] | None") -> None:
         self._on_loss = on_loss
 
     def keep_alive(self, loop_state: LoopState, confirmed: float) -> None:
@@ -116,7 +115,7 @@ class Hold:
             self._cause = cause
             self._report(reason)
             if self._on_loss is not None:
-                self._on_loss()
+                self._on_loss(self)
 
     def disown(self) -> None:
         """End it here without a release, which is up to another process."""
@@ -134,6 +133,12 @@ class Hold:
         return store.release(
             request.shard, self.key, self.token, request.waiter_id, keep_place, self.expires - now
         )
+
+    def keep_room(self, ticket: str, seconds: float) -> None:
+        """Give it back, but have its room kept for the same waiter for a while."""
+        self.disown()
+        request, store = self.request, self.space.loop_state().store
+        store.keep_room(request.shard, self.key, self.token, request.waiter_id, ticket, seconds)
 
     def settle(self, was_held: bool | Failure | None) -> None:
         """Report how the hold ended."""
@@ -156,18 +161,8 @@ class Hold:
         self.settle(answer.result() if answer.done() and not answer.cancelled() else None)
 
     async def release(self) -> bool:
-        """Whether Redis freed a lock that was held to the end. Raises if Redis refuses to."""
-        if self.state == "ended":
-            return False
-        try:
-            was_held = await self.let_go()
-        except asyncio.CancelledError:
-            self.settle(None)
-            raise
-        self.settle(was_held)
-        if isinstance(was_held, Failure) and was_held.own:
-            raise was_held.error(self.key)
-        return was_held is True and self.loss is None
+        """Whether Redis freed a lock that was held to the end."""
+        return await release([self])
 
     def _expire_at(self, expires: float) -> None:
         self.expires = expires
@@ -183,3 +178,21 @@ class Hold:
     def _names(self) -> tuple[str | None, str | None]:
         job = self.request.job
         return (job.get("name"), job.get("job_id")) if job else (None, None)
+
+
+async def release(holds: Sequence[Hold]) -> bool:
+    """Whether Redis freed them all, and all were held to the end. Raises if it refuses to."""
+    leaving = [(hold, hold.let_go()) for hold in holds if hold.state != "ended"]
+    freed, refusal = len(leaving) == len(holds), None
+    try:
+        for hold, answer in leaving:
+            outcome = await answer
+            if isinstance(outcome, Failure) and outcome.own:
+                refusal = outcome.error(hold.key)
+            freed = freed and outcome is True
+    finally:
+        for hold, answer in leaving:
+            hold.settle_by(answer)
+    if refusal is not None:
+        raise refusal
+    return freed and not any(hold.loss for hold in holds)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Coroutine
 from time import monotonic
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from .. import options
 from ..errors import LockError
@@ -76,7 +76,7 @@ class Lease:
             raise
         hold.stop_renewing()
         hold.keep_alive(hold.space.loop_state(), sent)
-        self._scope = TaskScope(hold, task, outer, self._maker)
+        self._scope = TaskScope([hold], task, outer, self._maker)
         return self
 
     async def __aexit__(
@@ -116,9 +116,15 @@ class Lock:
         space, task, outer = self._space, running_task(), current_scope()
         if outer is not None:
             refuse_reentry(outer, space, self._request.key, task, self._wait)
-        hold = await Acquisition(space, self._request).win(self._wait)
-        self._scopes.append(TaskScope(hold, task, outer, self._maker))
-        return Lease(hold)
+        holds = await Acquisition(space, [self._request]).win(self._wait)
+        self._scopes.append(TaskScope(holds, task, outer, self._maker))
+        return Lease(holds[0])
+
+    def __await__(self) -> NoReturn:
+        raise TypeError(
+            "locks.lock() is not awaited: write `async with locks.lock(key):`, or use "
+            "`await locks.acquire(key, ttl=...)` for a lease that you release yourself"
+        )
 
     def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -132,11 +138,26 @@ class Lock:
 
 async def acquire(space: LockSpace, request: Request, wait: float | None) -> Lease:
     refuse_reentry(current_scope(), space, request.key, running_task(), wait)
-    return Lease(await Acquisition(space, request).win(wait), running_task())
+    (hold,) = await Acquisition(space, [request]).win(wait)
+    return Lease(hold, running_task())
 
 
-def current_lease() -> Lease:
-    """The innermost lease that the running job or block holds. Raises LockError outside one."""
-    if (scope := current_scope()) is None:
-        raise LockError("no lease is held here: use without_overlapping or `async with` a lock")
-    return Lease(scope.hold)
+def current_lease(key: str | None = None) -> Lease:
+    """The lease on `key` that the running job or block holds, or else the innermost one.
+
+    Raises LockError if there is none, or if there are several and no key says which.
+    """
+    scope = current_scope()
+    while scope is not None:
+        held = [hold for hold in scope.holds if not (hold.request.former or hold.ended)]
+        if key is None and len(held) > 1:
+            keys = ", ".join(repr(hold.key) for hold in held)
+            raise LockError(f"several locks are held here ({keys}): write current_lease(key)")
+        for hold in held if scope.is_open else ():
+            if key is None or key in (hold.key, hold.request.alias):
+                return Lease(hold)
+        scope = scope.outer
+    which = "" if key is None else f" on {key!r}"
+    raise LockError(
+        f"no lease{which} is held here: use without_overlapping or `async with` a lock", key
+    )

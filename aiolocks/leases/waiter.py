@@ -10,7 +10,6 @@ from ..store.failures import Failure
 from ..store.replies import Busy
 from ..store.store import Answer
 from .hold import Hold
-from .loop_state import LoopState
 from .renewal import USABLE
 from .request import Request
 from .space import LockSpace
@@ -32,9 +31,8 @@ class Waiter:
     _sent: float  # when the last `enter` was
     _fence: int  # of the grant that is news
 
-    def __init__(
-        self, space: LockSpace, loop_state: LoopState, request: Request, ticket: str
-    ) -> None:
+    def __init__(self, space: LockSpace, request: Request, ticket: str) -> None:
+        loop_state = space.loop_state()
         self.request = request
         self.ticket = ticket
         self.token = loop_state.store.new_token()
@@ -97,13 +95,13 @@ class Waiter:
     def forget(self) -> None:
         self._loop_state.waiters.pop(self.token, None)
 
-    def leave(self, keep_place: bool = False) -> Answer[bool]:
+    def leave(self, keep_place: bool = False) -> list[Answer[bool]]:
         """Give up the place, and the lock too if it has just been granted."""
-        self.forget()
-        request = self.request
-        return self._loop_state.store.release(
-            request.shard, request.key, self.token, request.waiter_id, keep_place, request.ttl
-        )
+        request, store = self.request, self._loop_state.store
+        if self._loop_state.waiters.pop(self.token, None) is None:
+            return []
+        what = (request.shard, request.key, self.token, request.waiter_id)
+        return [store.release(*what, keep_place, request.ttl)]
 
     def refusal(self, waited: float) -> LockBusy:
         key, holder = self.request.key, self.busy.held_by
@@ -131,6 +129,8 @@ class Waiter:
                 self.busy, self.ticket = reply, reply.ticket
                 if request.joins_line:
                     self._loop_state.alarms.set(request.shard, reply.due_in)
+                else:
+                    self.forget()
                 return None
             elif reply is not None:
                 return reply

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ..snapshot import Holder
 
-WaiterState = Literal["sending", "queued", "present", "parked", "called", "running"]
+WaiterState = Literal["sending", "queued", "present", "parked", "called", "away", "running"]
 MessageState = Literal["first", "copy", "finished"]
 
 

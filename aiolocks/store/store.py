@@ -6,7 +6,7 @@ Each method queues its operation at once, and returns a future of the result or 
 from collections.abc import AsyncIterator, Sequence
 from itertools import count
 from math import ceil
-from typing import Any, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from . import replies, survey
 from .failures import Failure
@@ -17,6 +17,8 @@ from .replies import Busy, InLine, Inspection, MessageState, Recipient, Restored
 from .servers import Servers
 
 T = TypeVar("T")
+
+Absence = Literal["away", "gone", "left"]  # places.dismiss says what each means
 
 CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
 
@@ -134,8 +136,16 @@ class Store:
     def expect(self, shard: str, key: str, waiter_id: str, grace: float) -> Answer[bool]:
         return self._clean_up("places.expect", shard, key, waiter_id, ms(grace) or False)
 
-    def dismiss(self, shard: str, key: str, waiter_id: str, gone: bool) -> Answer[bool]:
-        return self._submit(("places.dismiss", shard, key, waiter_id, gone))
+    def keep_room(
+        self, shard: str, key: str, token: str, waiter_id: str, ticket: str, seconds: float
+    ) -> Answer[bool]:
+        return self._clean_up("places.keep_room", shard, key, token, waiter_id, ticket, ms(seconds))
+
+    def dismiss(self, shard: str, key: str, waiter_id: str, why: Absence) -> Answer[bool]:
+        return self._submit(("places.dismiss", shard, key, waiter_id, why))
+
+    def fetch(self, shard: str, queue: str, message_id: str) -> Answer[bool]:
+        return self._submit(("calls.fetch", shard, queue, message_id))
 
     def take(self, shard: str, queue: str, most: int) -> Answer[float | None]:
         return self._submit(("calls.take", shard, queue, most), replies.seconds)
@@ -159,9 +169,11 @@ class Store:
         outcome = (ran, expect_copy, ms(hide) or False)
         return self._clean_up("messages.finish", shard, message_id, token, *outcome)
 
-    def shelve(self, shard: str, message_id: str, job: JobRef, body: bytes) -> Answer[bool]:
-        operation = ("messages.shelve", shard, message_id, job["queue"], job["job_id"])
-        return self._submit(operation, body=body)
+    def store_message(
+        self, shard: str, message_id: str, job: JobRef, token: str, delay: float, body: bytes
+    ) -> Answer[bool]:
+        where = (job["queue"], job["job_id"], token or False, ms(delay))
+        return self._submit(("messages.store", shard, message_id, *where), body=body)
 
     def forget(self, shard: str, message_id: str) -> Answer[bool]:
         return self._clean_up("messages.forget", shard, message_id)

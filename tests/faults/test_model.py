@@ -347,7 +347,7 @@ class History:
         def check(_):
             self.locks[caller.key].release(caller.id, None)
 
-        return self.about(caller, "places.dismiss", (caller.id, True), check, "leaving")
+        return self.about(caller, "places.dismiss", (caller.id, "gone"), check, "leaving")
 
     def forget(self, caller):
         def then(_):
@@ -396,7 +396,7 @@ class History:
             Operation("locks.release", (key, id, next(self.serials))),
             Operation("places.reserve", (line, job, 1000)),
             Operation("places.park", (key, id, 0, id, "near", id, 0), body="never stored"),
-            Operation("messages.shelve", (id, "bad-queue", id), body="never stored"),
+            Operation("messages.store", (id, "bad-queue", id, False, 0), body="never stored"),
             Operation("claims.claim", ("bad-type", job, "sending", 1000, "")),
         )
 

@@ -295,3 +295,8 @@ async def test_fences_only_rise(locks, server):
     fences += [ahead, (await take(locks, "k")).fence]
     assert fences == sorted(set(fences))
     assert fences[-1] < 2**53
+
+
+async def test_awaiting_a_lock_says_what_to_write(locks):
+    with pytest.raises(TypeError, match="async with"):
+        await locks.lock("k")

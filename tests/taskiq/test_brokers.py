@@ -157,17 +157,17 @@ async def test_messages_are_parked_only_where_they_are_safe(
         await locks.aclose()
 
 
-async def test_a_message_too_large_to_park_goes_round(app, locks, events, server):
+async def test_a_large_message_is_parked(app, locks, events, server):
     @app.job(on_k(locks))
     async def job(text: str):
         return len(text)
 
     await app.start_worker()
     async with locks.lock("k"):
-        handle = await job.kiq("x" * 300_000)
+        handle = await job.kiq("x" * 5_000_000)
         await events.wait("deferred")
-        assert not parked(server)
-    assert await app.result(handle) == 300_000
+        assert parked(server) == 1
+    assert await app.result(handle) == 5_000_000
 
 
 async def test_a_message_that_cannot_go_round_stays_in_its_slot(make_app, locks):

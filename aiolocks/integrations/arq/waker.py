@@ -121,4 +121,6 @@ class Waker:
             await asyncio.sleep(pause)
             state = await wake()
         if state in ("gone", "running") and not self._closed:
-            self._store.dismiss(call.shard, call.key, call.waiter_id, gone=state == "gone")
+            self._store.dismiss(
+                call.shard, call.key, call.waiter_id, "gone" if state == "gone" else "away"
+            )

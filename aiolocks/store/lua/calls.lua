@@ -101,6 +101,15 @@ function calls.take(shard, queue, most)
   return due ~= nil and math.max(due - NOW, 0)
 end
 
+-- Hands over one message, which a line in another shard has called. Returns whether it exists.
+function calls.fetch(shard, queue, id)
+  local exists = redis.call('EXISTS', shard .. 'message:' .. id) == 1
+  if exists and not hand_over(shard, queue, id) then
+    offer(shard, queue, id)
+  end
+  return exists
+end
+
 -- Lets other workers take a call that this one has no slot for. Returns true.
 function calls.share(shard, queue, id)
   offer(shard, queue, id)

@@ -89,6 +89,8 @@ local function end_missed_turns(lock)
       local waiter = waiters.read(lock, table.remove(turns, index).id)
       if waiter and waiter.lane == waiters.ORDERED then
         line.overtake(lock, waiter)
+      elseif waiter and waiter.away then
+        waiters.remove(lock, waiter)
       elseif waiter then
         waiters.stand(lock, waiter)
         missed = true

@@ -44,7 +44,7 @@ function messages.forget(shard, id)
     local waiter = key ~= '' and need('waiters').read(open_record(shard, LOCK, key), waiter_id)
     calls.delete_message(shard, id, queue)
     if waiter and waiter.message == id then
-      need('places').dismiss(shard, key, waiter_id, true)
+      need('places').dismiss(shard, key, waiter_id, 'gone')
     end
   end
   return true
@@ -70,13 +70,24 @@ function messages.finish(shard, id, token, ran, expect_copy, hide)
   return true
 end
 
--- Parks a copy, to run only if the delivery that is running now never finishes. Returns true.
-function messages.shelve(shard, id, queue, job_id)
-  local body = calls.next_body()
-  local stored = redis.call('EXISTS', shard .. 'message:' .. id) == 1
-  if not stored and redis.call('GET', shard .. 'running:' .. id) ~= FINISHED then
+-- Parks a message that stands in no line of this shard, to come due after `delay` ms. `token` is
+-- the delivery that runs it, and ends here. Without one this is a copy, which is only run if the
+-- delivery that is running now never finishes. Returns true.
+function messages.store(shard, id, queue, job_id, token, delay)
+  local body, key = calls.next_body(), shard .. 'running:' .. id
+  local marker = redis.call('GET', key)
+  if token and not runs(marker, token) and (marker or signed_before(token)) then
+    return true -- the message has gone on without us
+  elseif not token then
+    if marker == FINISHED or redis.call('EXISTS', shard .. 'message:' .. id) == 1 then
+      return true
+    end
     refuse_new_work()
-    calls.store_message(shard, id, NOW + calls.RETAKE_MS, queue, '', '', job_id, body)
+  end
+  calls.store_message(shard, id, NOW + delay, queue, '', '', job_id, body)
+  if token then
+    write('DEL', key)
+    sign(token)
   end
   return true
 end

@@ -50,17 +50,31 @@ function places.expect(shard, key, id, grace)
   return true
 end
 
--- Removes an absent job that cannot come when called. One that is `gone` never will; one that is
--- only held up comes back with its ticket, and if it is ordered the line waits for it.
--- Returns true.
-function places.dismiss(shard, key, id, gone)
+-- Turns the token's lease into a turn of `ms` for the waiter `id`, which has gone to wait for
+-- another key. Returns true.
+function places.keep_room(shard, key, token, id, ticket, ms)
+  local lock = open_record(shard, LOCK, key)
+  local holder = find_holder(lock, token)
+  if holder then
+    waiters.open_line(lock, waiters.HERE)
+    drop_holder(lock, token)
+    waiters.begin_turn(lock, waiters.go_elsewhere(lock, id, tonumber(ticket), holder), NOW + ms)
+  end
+  return true
+end
+
+-- Takes an absent waiter out of the line. Returns true. `why` is one of
+--   'away'   it comes back with its ticket, so only an ordered one needs to keep its place
+--   'gone'   it never will, and an ordered one is reported as overtaken
+--   'left'   it has no more use for this key
+function places.dismiss(shard, key, id, why)
   local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
-  if waiter and waiter.lane == waiters.ORDERED then
-    if gone and not waiters.is_running(lock, waiter) then
+  if waiter and waiter.lane == waiters.ORDERED and why ~= 'left' then
+    if why == 'gone' and not waiters.is_running(lock, waiter) then
       line.overtake(lock, waiter)
     end
-  elseif waiter and not waiter.token then
+  elseif waiter and not (waiter.token or waiters.is_running(lock, waiter)) then
     waiters.remove(lock, waiter)
   end
   line.admit(lock)
