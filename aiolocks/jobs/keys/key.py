@@ -9,12 +9,17 @@ from string import Formatter
 from typing import Any
 
 from ...frameworks import CONTEXT_PARAMETER
+from .fingerprint import fingerprint
+from .hints import class_of, field_hints
+from .limits import TooLarge, check_size
 from .parameters import Parameters
-from .values import Unstable, bare, field_hints, plain, revive, text, to_json
+from .revival import revive
+from .values import ADDRESS, DEFAULT, Unstable, Writer, to_json
 
 KeySpec = str | Callable[..., object]
 
 _formatter = Formatter()
+_SMALL = 2**256
 
 
 class Key:
@@ -23,14 +28,21 @@ class Key:
     def __init__(self, spec: KeySpec, parameters: Parameters, job: str, apart: bool) -> None:
         self._parameters = parameters
         self._job = job
+        self._apart = apart
+        self._path_hints: dict[str, Any] = {}
         self._function = spec if callable(spec) else None
         self._pieces: list[tuple[str, str | None, str, str]] = []
         self._escapes: dict[int, str] = {}
         if callable(spec):
             self.names = _wanted_by(spec, parameters)
+        elif spec in parameters.arguments and spec != CONTEXT_PARAMETER:
+            raise ValueError(
+                f"the key of {job} is the constant {spec!r}, which is also one of its arguments, "
+                f"so every call would share it: write '{{{spec}}}' to use the argument's value"
+            )
         else:
             self.names = self._parse(spec, apart)
-        self.fingerprint = _fingerprint(spec)
+        self.fingerprint = fingerprint(spec)
         for name in self.names:
             if name == CONTEXT_PARAMETER or name not in parameters.arguments:
                 usable = ", ".join(
@@ -73,34 +85,41 @@ class Key:
             self._pieces.append((literal, field, name, form or ""))
             after_field = field is not None
             if field is not None:
-                self._check_path(name, field)
+                self._path_hints[field] = self._check_path(name, field)
                 names.append(name)
         if apart and len(names) > 1:
             mark = next(chr(code) for code in count(ord("\\")) if chr(code) not in separators)
             self._escapes = {ord(each): mark + each for each in separators + mark}
         return list(dict.fromkeys(names))
 
-    def _check_path(self, name: str, field: str) -> None:
-        model = bare(self._parameters.hint(name))
+    def _check_path(self, name: str, field: str) -> Any:
+        """The hint of what the field reads, where that is known."""
+        hint = self._parameters.shape(name)
         for attribute in field.split("[")[0].split(".")[1:]:
-            hints = field_hints(model) if isinstance(model, type) else None
-            if hints is None or hasattr(model, attribute):
-                return
+            model = class_of(hint)
+            hints = field_hints(model)
+            if hints is None or (attribute not in hints and hasattr(model, attribute)):
+                return None
             if attribute not in hints:
                 raise ValueError(
                     f"the key of {self._job} uses {field!r}, "
                     f"but {model.__name__} has no {attribute!r}"
                 )
-            model = bare(hints[attribute])
+            hint = hints[attribute]
+        return None if "[" in field else hint
 
     def _field(self, field: str, name: str, form: str, values: dict[str, Any]) -> str:
         try:
             value = values[name] if field == name else _formatter.get_field(field, (), values)[0]
-            rendered = text(value, self._parameters.hint(name) is not None)
+            if type(value) is str or type(value) is int:
+                rendered = str(value)
+            else:
+                hint = self._parameters.shape(name) if field == name else self._path_hints[field]
+                rendered = self._text(value, hint, {name: values[name]})
             if form:
                 rendered = format(value, form)
-        except Unstable as error:
-            raise _unstable(self._job, field, error) from None
+        except (Unstable, TooLarge) as error:
+            raise _refusal(self._job, field, error) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ValueError(f"the key of {self._job} cannot read {field!r}: {error!r}") from None
         return rendered.translate(self._escapes) if self._escapes else rendered
@@ -110,33 +129,82 @@ class Key:
         if key is None:
             return ""
         try:
-            if isinstance(key, str) and re.search(r"<.* at 0x[0-9a-f]+>", key):
+            if isinstance(key, str) and ADDRESS.search(key):
                 raise Unstable("text with a memory address")
-            return text(key, all(self._parameters.hint(name) is not None for name in self.names))
-        except Unstable as error:
-            raise _unstable(self._job, ", ".join(self.names), error) from None
+            if type(key) is str or (type(key) is int and abs(key) < _SMALL):
+                return str(key)
+            hints = (self._parameters.shape(name) for name in values if values[name] is key)
+            return self._text(key, next(hints, None), values)
+        except (Unstable, TooLarge) as error:
+            raise _refusal(self._job, ", ".join(self.names), error) from None
+
+    def _text(self, value: Any, hint: Any, sources: dict[str, Any]) -> str:
+        """The text of a value that was taken from these arguments."""
+        shapes = {name: self._parameters.shape(name) for name in sources}
+        # What comes from arguments of exactly their declared classes needs no class of its own.
+        declared = all(type(sources[name]) is class_of(shapes[name]) for name in sources)
+        keeps_classes = self._apart and not declared
+        if hint is None and not keeps_classes and isinstance(value, bytes):
+            hint = bytes
+        try:
+            check_size(value)
+            writer = Writer(None not in shapes.values(), keeps_classes, self._parameters.defaults)
+            return writer.text(value, hint)
+        except TooLarge:
+            if any(value is default for default in self._parameters.defaults):
+                return to_json(DEFAULT)
+            raise
 
 
 def digest(
-    names: Iterable[str], values: Mapping[str, Any], parameters: Parameters, job: str
+    names: Iterable[str],
+    values: Mapping[str, Any],
+    parameters: Parameters,
+    job: str,
+    *,
+    keeps_classes: bool = False,
 ) -> str:
-    """The key of a unique job that has none: a hash of these arguments."""
-    described = {}
-    for name, value in _revive(names, values, parameters, job).items():
+    """The key of a unique job that has none: a hash of these arguments.
+
+    `keeps_classes` says that the job receives objects as they were sent, as with pickle. Then an
+    unannotated record or enum differs from its data, and from the same data in another class.
+    """
+    described = _revive(names, values, parameters, job)
+    for name, value in described.items():
+        if type(value) is str or type(value) is int:
+            continue
+        hint = parameters.shape(name)
         try:
-            described[name] = plain(value, parameters.hint(name) is not None)
-        except Unstable as error:
-            raise _unstable(job, name, error) from None
+            check_size(value)
+            described[name] = Writer(hint is not None, keeps_classes).plain(value, hint)
+        except (Unstable, TooLarge) as error:
+            if not parameters.is_default(name, values[name]):
+                raise _refusal(job, name, error) from None
+            described[name] = DEFAULT
     return blake2b(to_json(described).encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
 def _revive(
     names: Iterable[str], values: Mapping[str, Any], parameters: Parameters, job: str
 ) -> dict[str, Any]:
-    try:
-        return {name: revive(values[name], parameters.hint(name)) for name in names}
-    except KeyError as error:
-        raise TypeError(f"{job} was given no argument {error}, which its key needs") from None
+    revived = {}
+    for name in names:
+        if name not in values:
+            raise TypeError(f"{job} was given no argument {name!r}, which its key needs")
+        value, hint = values[name], parameters.shape(name)
+        kind = type(value)
+        if (kind is str or (kind is int and abs(value) < _SMALL)) and hint in (kind, None):
+            revived[name] = value
+            continue
+        try:
+            if field_hints(kind) is None:  # a record is left as it is, and may be read in part
+                check_size(value)
+            revived[name] = revive(value, hint)
+        except TooLarge as error:
+            if not parameters.is_default(name, value):
+                raise _refusal(job, name, error) from None
+            revived[name] = value
+    return revived
 
 
 def _wanted_by(function: Callable[..., object], parameters: Parameters) -> list[str]:
@@ -151,16 +219,11 @@ def _wanted_by(function: Callable[..., object], parameters: Parameters) -> list[
     return names
 
 
-def _fingerprint(spec: KeySpec) -> str:
-    """Text that changes when the spec does, and is the same in every process that has it."""
-    return (
-        spec
-        if isinstance(spec, str)
-        else repr(getattr(spec, "__code__", None) and spec.__code__.co_code)
-    )
-
-
-def _unstable(job: str, name: str, error: Unstable) -> TypeError:
+def _refusal(job: str, name: str, error: Unstable | TooLarge) -> Exception:
+    if isinstance(error, TooLarge):
+        return ValueError(
+            f"the key of {job} cannot use {name!r}: it {error}. Build the key from an id"
+        )
     return TypeError(
         f"the key of {job} cannot use {name!r}: {error} has no text that is the same in every "
         "process. Build the key from an id, or from str() of it"
