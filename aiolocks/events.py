@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 EventName = Literal["acquired", "released", "deferred", "skipped", "lost", "overtaken"]
 
+SkipReason = Literal["duplicate", "busy"]
 DeferReason = Literal["busy", "rate_limited", "debounced", "unavailable"]
 
 
@@ -51,11 +52,15 @@ class Skipped(Event):
     """A job was dropped. Its arguments may be secret, so they stay out of the repr."""
 
     name: Literal["skipped"] = field(default="skipped", init=False, repr=False)
-    reason: Literal["duplicate", "busy"]
+    reason: SkipReason
     holder: str
     holder_job_id: str | None
     args: tuple[Any, ...] = field(repr=False, compare=False)
     kwargs: Mapping[str, Any] = field(repr=False, compare=False)
+
+    @property
+    def why(self) -> str:
+        return f"{self.key!r} is held by {self.holder}"
 
 
 @dataclass(frozen=True, slots=True)

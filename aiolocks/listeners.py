@@ -21,8 +21,7 @@ _NAMES: tuple[str, ...] = get_args(EventName)
 def log_event(event: Event) -> None:
     """The default listener. It uses %r throughout, so that a key cannot forge a log line."""
     if isinstance(event, Skipped):
-        text = "skipped %r (%s): %r is held by %s"
-        log.warning(text, event.job, event.reason, event.key, event.holder)
+        log.warning("skipped %r (%s): %s", event.job, event.reason, event.why)
     elif isinstance(event, Lost):
         text = "lost %r (%s) after %.1f s: fence %d, job %r"
         log.warning(text, event.key, event.reason, event.held, event.fence, event.job_id)

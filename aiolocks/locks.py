@@ -2,16 +2,19 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, get_args, overload
 
 from redis.asyncio import Redis, RedisCluster
 
 from . import options
 from .events import Acquired, Deferred, Event, EventName, Lost, Overtaken, Released, Skipped
-from .jobs import decorators, holding
+from .jobs import holding
 from .jobs.backoff import Backoff
+from .jobs.decorators import decorator
 from .jobs.keys import KeySpec
-from .jobs.rules import OnBusy, OnDuplicate, Until
+from .jobs.rule import OnBusy, WhenBusy
+from .jobs.rules.overlap import Overlap
+from .jobs.rules.unique import OnDuplicate, Unique, Until
 from .leases import operator
 from .leases.lease import Lease, Lock, acquire
 from .leases.request import Request
@@ -130,19 +133,17 @@ class Locks:
         `shared`, other jobs and `lock(key)` compete for the same lock. A blocked job is called back
         when its turn comes, or with `on_busy="skip"` dropped. `ordered` keeps dispatch order.
         """
-        return decorators.without_overlapping(
-            self._space,
-            key,
+        order_timeout = options.seconds("order_timeout", order_timeout)
+        rule = Overlap(
+            spec=key,
             shared=shared,
-            limit=limit,
-            on_busy=on_busy,
-            backoff=backoff,
-            max_wait=max_wait,
-            ttl=ttl,
-            max_hold=max_hold,
-            ordered=ordered,
-            order_timeout=order_timeout,
+            limit=options.holder_limit(limit),
+            when_busy=WhenBusy.of(on_busy, backoff, max_wait),
+            ttl=options.optional_seconds("ttl", ttl),
+            max_hold=options.optional_seconds("max_hold", max_hold),
+            order_timeout=order_timeout if options.flag("ordered", ordered) else None,
         )
+        return decorator(self._space, rule)
 
     def unique(
         self,
@@ -156,9 +157,17 @@ class Locks:
         """Drop a dispatch of this job while another with the same key has not `until` yet.
 
         With no `key`, all the arguments are the key. `unique_for` bounds how long a queued job
-        keeps duplicates out, and with `until="expired"` it is the whole cooldown.
+        keeps duplicates out, and with `until="expired"` it is the whole cooldown. With
+        `until="tick"` it is the period, of which each admits one job.
         """
-        return decorators.unique(self._space, key, until, unique_for, shared, on_duplicate)
+        rule = Unique(
+            spec=key,
+            shared=shared,
+            until=options.choice("until", until, *get_args(Until)),
+            unique_for=options.seconds("unique_for", unique_for),
+            on_duplicate=options.choice("on_duplicate", on_duplicate, *get_args(OnDuplicate)),
+        )
+        return decorator(self._space, rule)
 
     def hold_dispatches(self) -> AbstractAsyncContextManager[None]:
         """Send the jobs dispatched in this block when it ends cleanly, and none if it raises."""

@@ -94,6 +94,8 @@ def _agree_to(operation: Sequence[Any]) -> object:
             return str(next(_fences))
         case ["line.sweep" | "calls.take", *_]:
             return False
+        case ["calls.peek", *_]:
+            return [0, ""]
         case ["messages.begin", *_]:
             return "first"
         case ["operator.inspect", *_]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import LockUnavailable
-from ..leases import operator
+from ..leases import operator, queues
 from ..leases.space import LockSpace
 from ..locks import Locks, space_of
 from ..store import survey
@@ -115,23 +115,14 @@ async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
         line = await operator.line(space, snapshot.key, 100)
         counts.update(each.queue for each in line if each.queue and each.state != "present")
     # A parked message can outlive its place in line.
-    async for queues in space.loop_state().store.scan_keys(CALLS, "*"):
-        counts |= Counter(set(queues))
+    async for names in space.loop_state().store.scan_keys(CALLS, "*"):
+        counts |= Counter(set(names))
     for queue, count in sorted(counts.items()):
         text = f"{count} or more wait for the queue {queue}"
-        if workers := await _workers_of(space, queue):
+        if workers := await queues.count_workers(space, queue):
             yield Finding(OK, "parked jobs", f"{text}, which has {workers} worker processes")
         else:
             remedy = "Start a worker for that queue, with LockMiddleware. The jobs are kept."
             yield Finding(PROBLEM, "parked jobs", f"{text}, which no worker is serving", remedy)
     if not counts:
         yield Finding(OK, "parked jobs", "there are none")
-
-
-async def _workers_of(space: LockSpace, queue: str) -> int:
-    """PUBLISH says how many heard it on that node, and needs no right that locks do not."""
-    heard = 0
-    for endpoint in await survey.primaries(space.servers):
-        async with survey.visit(space.servers, endpoint) as ask:
-            heard += await ask("PUBLISH", space.layout.queue_channel(queue), "[]")
-    return heard

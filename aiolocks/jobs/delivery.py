@@ -1,11 +1,18 @@
-"""What a framework tells the job rules about one pick-up of a job, and does for them."""
+"""What a framework tells the job layer about one pick-up of a job, and does for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Mapping, Sequence
+from time import time
+from typing import Any, TypeVar
 
-from .claim import IsGone
+from .rule import IsGone
 from .stamp import Stamp
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """The job may not go on waiting in its slot, and the integration takes it back."""
 
 
 class Delivery(ABC):
@@ -19,18 +26,27 @@ class Delivery(ABC):
     stays_queued = False
     # Set if a broker may deliver the same message twice.
     message_id = ""
-    # How long that broker waits for an acknowledgement before it does. 0 if it never would.
-    redelivers_after = 0.0
-    # Seconds to wait in its slot when it cannot be parked. None if it takes up no slot.
-    stay: float | None = 0.0
-    # Whether coming without a claim is a mistake that the user should hear of.
-    expects_claim = True
+    # The shard that has its message, if it has come out of parking.
+    parked_in = ""
+    # How long that broker waits for an acknowledgement before it does. None if it never would.
+    redelivers_after: float | None = None
+    # Whether coming without the sender's part is a mistake that the user should hear of.
+    expects_sender = True
     is_gone: IsGone | None = None
+
+    @property
+    def due_at(self) -> float:
+        """On the wall clock."""
+        return time()
 
     @abstractmethod
     def pack(self, delay: float) -> bytes:
-        """What to park: the message, or a note for waking a job that stays queued."""
+        """What to park: the message, or wake data for a job that stays queued."""
 
     @abstractmethod
     async def put_back(self, delay: float, parked: bool) -> bool:
         """See to it that the job comes again within `delay`. False keeps it in its slot."""
+
+    async def in_slot(self, waiting: Awaitable[T]) -> T:
+        """Await something that may take any length of time, or raise Interrupted."""
+        return await waiting

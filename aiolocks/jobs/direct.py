@@ -1,13 +1,14 @@
-"""A decorated function that is called directly takes the same lock, and waits in place."""
+"""A decorated function that is called directly takes the job's leases, and waits in place."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from math import inf
+from time import time
 from typing import Any
 
 from ..errors import LockBusy
 from ..leases.acquire import Acquisition
-from ..leases.hold import Hold
+from ..leases.hold import Hold, release
 from ..leases.request import Request
 from ..leases.scope import (
     TaskScope,
@@ -17,27 +18,39 @@ from ..leases.scope import (
     running_task,
     task_of_this_thread,
 )
-from ..leases.space import LockSpace
 from ..leases.threads import Errand
 from ..store.store import JobRef
 from .admission import in_thread_scope
-from .rules import Overlap
+from .declaration import Declaration
+from .demands import gather_requests
+from .job import Applied, render
+from .rule import Arguments, Drop
 from .skipping import skip
+from .stamp import Keys, new_id
 
 
-@dataclass(slots=True)
 class DirectCall:
-    space: LockSpace
-    rule: Overlap
-    name: str
-    key: str
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+    def __init__(
+        self, declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._space = declaration.space
+        self._name = name = declaration.function.__name__
+        self._call = args, kwargs
+        self._requests = {}
+        if rules := [rule for rule in declaration.own_rules if rule.applies_to_direct_calls]:
+            parameters = declaration.parameters
+            values = parameters.bind(args, kwargs)
+            arguments = Arguments(declaration.name, values, parameters, (), time())
+            applied = [Applied(r, Keys(r.kind, render(r, arguments), [])) for r in rules]
+            ref = JobRef(id=new_id(), name=name)
+            self._requests = gather_requests(self._space, applied, lambda: arguments, ref)
 
     async def run(self, body: Callable[[], Any]) -> Any:
+        if not self._requests:
+            return await body()
         task, outer = running_task(), current_scope()
-        refuse_reentry(outer, self.space, self.key, task)
-        scope = TaskScope([await self._win()], task, outer, None)
+        self._refuse_reentry(task)
+        scope = TaskScope(await self._win(), task, outer, None)
         try:
             outcome = await body()
         except BaseException as error:
@@ -47,37 +60,38 @@ class DirectCall:
         return outcome
 
     def run_sync(self, body: Callable[[], Any]) -> Any:
-        for owner in (threading.current_thread(), task_of_this_thread()):
-            refuse_reentry(current_scope(), self.space, self.key, owner)
+        if not self._requests:
+            return body()
+        self._refuse_reentry(threading.current_thread())
+        self._refuse_reentry(task_of_this_thread())
         # Leaving the `with` of a plain lock is one step, which no interrupt can skip.
         with (inside := threading.Lock()):
-            errand = Errand(self._win, Hold.release, inside.locked)
-            hold = errand.start()
+            errand = Errand(self._win, release, inside.locked)
+            holds = errand.start()
             try:
-                outcome = in_thread_scope(hold, body, inside.locked)
+                outcome = in_thread_scope(holds, body, inside.locked)
             finally:
                 errand.finish()
-        if hold.loss is not None:
-            raise hold.error()
+        for hold in holds:
+            if hold.loss is not None:
+                raise hold.error()
         return outcome
 
-    async def _win(self) -> Hold:
-        space, rule, key = self.space, self.rule, self.key
-        wait = 0 if rule.on_busy == "skip" else rule.max_wait
-        terms = (
-            rule.ttl or space.ttl,
-            rule.limit,
-            wait != 0,
-            rule.max_hold,
-            JobRef(name=self.name),
-        )
-        acquisition = Acquisition(space, [Request(key, space.layout.shard(key), *terms)])
+    def _refuse_reentry(self, owner: object) -> None:
+        for request in self._requests:
+            refuse_reentry(current_scope(), self._space, request.key, owner)
+
+    async def _win(self) -> Sequence[Hold]:
+        acquisition = Acquisition(self._space, list(self._requests))
         try:
-            return (await acquisition.win(wait))[0]
-        except LockBusy as error:
-            if rule.on_busy != "skip":
+            return await acquisition.win(self._max_wait)
+        except LockBusy:
+            blocked = acquisition.blocked
+            if self._requests[blocked.request].on_busy != "skip":
                 raise
-            holder = error.holder or ""
-            raise skip(
-                space, self.name, None, key, "busy", holder, self.args, self.kwargs
-            ) from None
+            drop = Drop(blocked.request.name, "busy", blocked.busy.holder or blocked.busy.held_by)
+            raise skip(self._space, drop, self._name, None, *self._call) from None
+
+    def _max_wait(self, request: Request) -> float:
+        max_wait = self._requests[request].max_wait
+        return inf if max_wait is None else max_wait

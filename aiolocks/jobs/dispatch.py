@@ -1,17 +1,16 @@
-"""Sending a job: its claim and its place in line first, and both undone if the send fails."""
+"""Sending a job: each rule has its say first, and all is undone if the send fails."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from time import time
 from typing import Any, NamedTuple
 
 from ..errors import JobSkipped
-from ..leases.loop_state import LoopState, briefly
-from ..leases.renewer import Heartbeat
-from ..store.store import Answer, JobRef, ms, result
+from ..leases.loop_state import briefly
+from ..store.store import Answer, JobRef
 from .admission import admitted
-from .claim import SENDING, Claim, IsGone
-from .rules import Job
+from .job import Job
+from .rule import Drop, IsGone, Outcome, Permit, Queued
 from .skipping import skip
 from .stamp import Stamp, new_id
 
@@ -19,83 +18,61 @@ from .stamp import Stamp, new_id
 SEND_GRACE = 5.0
 
 
-class Duplicate(NamedTuple):
+class Dropped(NamedTuple):
+    drop: Drop
     error: JobSkipped
-    holder_job_id: str | None
-    raises: bool
 
 
-def stamp_for(job: Job, job_id: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Stamp:
-    lock, claim = job.keys(args, kwargs)
-    return Stamp(job_id, new_id(), lock, claim, granted=bool(claim))
-
-
-class Reservation:
-    """The place in line of an ordered job, while the job is being sent."""
-
-    def __init__(self, loop_state: LoopState, key: str, ref: JobRef) -> None:
-        self._store = loop_state.store
-        self._place = (loop_state.store.layout.shard(key), key, ref["id"])
-        self.answer = self._store.reserve(self._place[0], key, ref, SEND_GRACE)
-        self._heartbeat = Heartbeat(
-            loop_state.renewer, SEND_GRACE, lambda: self._store.expect(*self._place, SEND_GRACE)
-        )
-
-    def leave_queued(self, due_in: float) -> Answer[Any]:
-        self._heartbeat.stop()
-        return self._store.expect(*self._place, 0)
-
-    def free(self) -> Answer[Any]:
-        self._heartbeat.stop()
-        return self._store.release(*self._place, waiter_id=self._place[2])
-
-
-@dataclass(slots=True)
 class Dispatch:
-    """`queue` and `is_gone` are for frameworks that can look a queued job up."""
+    def __init__(
+        self,
+        job: Job,
+        job_id: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        delay: float = 0.0,
+        held_back: bool = True,
+        queue: str = "",
+        is_gone: IsGone | None = None,
+    ) -> None:
+        """Renders the keys, so that bad arguments fail before anything is claimed or committed.
 
-    job: Job
-    stamp: Stamp
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    delay: float = 0.0
-    queue: str = ""
-    is_gone: IsGone | None = None
-    held_back: bool = True  # whether the queue really waits out the delay
+        `queue` is for a framework that keeps a blocked job in its own queue.
+        """
+        self.space = job.space
+        self.delay = delay
+        self.held_back = held_back
+        self.is_gone = is_gone
+        self.stamp = stamp = Stamp(job_id, new_id())
+        self.ref = JobRef(id=stamp.dispatch, name=job.name, job_id=job_id)
+        if queue:
+            self.ref["queue"] = queue
+        self.permits: list[Permit] = []
+        self._call = args, kwargs
+        arguments = job.arguments(args, kwargs, time() + max(delay, 0) * held_back)
+        self._rules = job.apply(stamp, lambda: arguments)
+        stamp.granted = bool(stamp.first_key("claim"))
 
-    async def send(self, put: Callable[[], Awaitable[bool]]) -> Duplicate | None:
-        """Call `put`, unless the job is a duplicate. It returns whether the queue took the job."""
-        job, stamp = self.job, self.stamp
-        loop_state = job.space.loop_state()
-        ref = JobRef(id=stamp.dispatch, name=job.name, job_id=stamp.job_id)
-        if self.queue:
-            ref["queue"] = self.queue
-        taken: list[Claim | Reservation] = []
+    async def send(self, put: Callable[[], Awaitable[bool]]) -> Dropped | None:
+        """Call `put`, unless a rule drops the job. It returns whether the queue took the job."""
+        self.loop_state = self.space.loop_state()
+        self.sender_permits = sender.permits if (sender := admitted.get()) else ()
         try:
-            if job.unique is not None:
-                sender = admitted.get()
-                parent = sender.claim_to_hand_on(job, stamp.claim) if sender else None
-                taken.append(
-                    claim := Claim(loop_state, job.unique, stamp.claim, ref, SENDING, parent)
-                )
-                if (holder := await claim.take(SEND_GRACE, self.is_gone)) is not None:
-                    who, call = (job.name, stamp.job_id), (self.args, self.kwargs)
-                    error = skip(job.space, *who, stamp.claim, "duplicate", holder, *call)
-                    return Duplicate(error, holder.job_id, job.unique.on_duplicate == "raise")
-            if (
-                job.overlap
-                and job.overlap.order_timeout
-                and not (self.delay > 0 and self.held_back)
-            ):
-                ordered = ref | JobRef(order_timeout=ms(job.overlap.order_timeout))
-                taken.append(reservation := Reservation(loop_state, stamp.lock, ordered))
-                await result(reservation.answer, stamp.lock)
+            for rule, keys in self._rules:
+                if (drop := await rule.on_send(self, keys)) is not None:
+                    self._end("over")
+                    who = (self.ref["name"], self.stamp.job_id)
+                    return Dropped(drop, skip(self.space, drop, *who, *self._call))
             sent = await put()
         except BaseException:
-            if taken:
-                await briefly(asyncio.gather(*[each.free() for each in taken]))
+            if answers := self._end("over"):
+                await briefly(asyncio.gather(*answers))
             raise
         # The job is on its way even if these fail: at worst its claim lapses early.
-        for answer in [each.leave_queued(self.delay) if sent else each.free() for each in taken]:
+        for answer in self._end(Queued(self.delay) if sent else "over"):
             await answer
         return None
+
+    def _end(self, outcome: Outcome) -> list[Answer[Any]]:
+        return [answer for each in self.permits if (answer := each.end(outcome)) is not None]

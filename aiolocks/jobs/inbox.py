@@ -1,6 +1,8 @@
 """The calls that a worker has taken for its queue, and not yet found a slot for."""
 
+import json
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from ..leases.loop_state import LoopState
@@ -12,20 +14,29 @@ POLL_EVERY = 1.0
 SHARE_AFTER = 0.1
 ROOM = 64
 TAKE_AT_ONCE = 8
+QUEUE_TURN_EVERY = 0.05
+
+_POINTER = b"\0aiolocks pointer "
+
+
+def pointer_to(home: str, message_id: str) -> bytes:
+    """What a line keeps for a job whose message is in another shard."""
+    return _POINTER + json.dumps([home, message_id]).encode()
 
 
 class Inbox:
     """Taking a call does not remove it from Redis, so nothing here is lost with the process."""
 
     def __init__(self, loop_state: LoopState, queue: str, on_call: Callable[[], object]) -> None:
-        self.queue = queue
+        self.queues = [queue]
         self._loop_state = loop_state
         self._store = loop_state.store
         self._on_call = on_call
-        self._calls: dict[str, tuple[Call, float]] = {}
-        self._saturated = False
-        self._behind = False
+        self._calls: dict[str, tuple[Call, float]] = {}  # with the time that each came
+        self._saturated = False  # no slot has come free for SHARE_AFTER
+        self._behind = False  # Redis has due calls that there was no room for
         self._closed = False
+        self._queue_had_a_turn = monotonic()
         self._polling: Answer[float | None] | None = None
         self._poll_timer = Timer(self._poll)
         self._share_timer = Timer(self._check_progress)
@@ -38,6 +49,22 @@ class Inbox:
     @property
     def has_room(self) -> bool:
         return not self._saturated and len(self._calls) < ROOM
+
+    @property
+    def queue_is_overdue(self) -> bool:
+        """Called jobs get the free slots first, but the queue is not passed over for long.
+
+        A lone hot key is let be: it could wait as long as a slow job lasts for another slot.
+        """
+        return len(self._calls) > 1 and monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
+
+    def queue_had_a_turn(self) -> None:
+        self._queue_had_a_turn = monotonic()
+
+    def also_serve(self, queue: str) -> None:
+        if not self._closed and queue not in self.queues:
+            self.queues.append(queue)
+            self._loop_state.serve(self._loop_state.inboxes)
 
     def pop(self) -> Call:
         call, _ = self._calls.pop(next(iter(self._calls)))
@@ -70,13 +97,23 @@ class Inbox:
         if shard is None:
             self._behind = False
         for each in self._store.layout.shards if shard is None else (shard,):
-            self._polling = self._store.take(each, self.queue, TAKE_AT_ONCE)
-            self._polling.add_done_callback(self._taken)
+            for queue in self.queues:
+                self._polling = self._store.take(each, queue, TAKE_AT_ONCE)
+                self._polling.add_done_callback(self._taken)
 
     def receive(self, call: Call) -> None:
+        if call.body.startswith(_POINTER):
+            home, message_id = json.loads(call.body.removeprefix(_POINTER))
+            fetching = self._store.fetch(home, call.queue, message_id)
+            fetching.add_done_callback(partial(self._fetched, call))
+            return
         self._calls[call.id] = call, monotonic()
         self._share_timer.fire_within(SHARE_AFTER)
         self._on_call()
+
+    def _fetched(self, pointer: Call, found: Answer[bool]) -> None:
+        if found.result() is False:
+            self._store.dismiss(pointer.shard, pointer.key, pointer.waiter_id, "gone")
 
     def _poll(self) -> None:
         self.look_in(POLL_EVERY)
@@ -101,4 +138,4 @@ class Inbox:
 
     def _share(self) -> None:
         for call, _ in self._calls.values():
-            self._store.share(call.shard, self.queue, call.id)
+            self._store.share(call.shard, call.queue, call.id)

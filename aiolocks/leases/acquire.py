@@ -9,7 +9,7 @@ deadlocking, and the room lapses in case the caller never comes back.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
@@ -23,6 +23,14 @@ from .waiter import Waiter
 
 KEEP_ROOM_AFTER = 2  # moves; by then a key that it gave back has gone on to block it
 KEEP_ROOM_FOR = 2.0  # doubled each time that it proves too short
+
+
+def no_limit(request: Request) -> float:
+    return inf
+
+
+def at_most(wait: float | None) -> Callable[[Request], float]:
+    return no_limit if wait is None else lambda request: wait
 
 
 @dataclass(slots=True)
@@ -86,21 +94,21 @@ class Acquisition:
 
     def leave(self, keep_place: bool = False) -> list[Answer[bool]]:
         answers = self._give_back(keep_place)
-        if (waiter := self.waiter) is not None:
-            self.waiter = None
-            answers += waiter.leave(keep_place)
+        if self.waiter is not None:
+            answers += self.waiter.leave(keep_place)
         if self._standing.moves >= KEEP_ROOM_AFTER and not keep_place:
             answers += self._leave_lines(self._requests)
         return answers
 
-    async def win(self, wait: float | None) -> list[Hold]:
+    async def win(self, max_wait: Callable[[Request], float]) -> list[Hold]:
         """The whole way in place: the leases, or an error and nothing left behind."""
         began = monotonic()
         try:
             while not await self.attempt():
-                until = inf if wait is None else began + wait
-                if not (self.blocked.request.joins_line and await self.wait(until)):
-                    raise self.blocked.refusal(wait or 0)
+                request = self.blocked.request
+                wait = max_wait(request) if request.joins_line else 0
+                if not (request.joins_line and await self.wait(began + wait)):
+                    raise self.blocked.refusal(wait)
         except GeneratorExit:  # there may be no event loop left to send anything on
             if self.waiter is not None:
                 self.waiter.forget()

@@ -10,7 +10,7 @@ from .. import options
 from ..errors import LockError
 from ..options import Duration
 from ..store.store import result
-from .acquire import Acquisition
+from .acquire import Acquisition, at_most
 from .hold import Hold
 from .request import Request
 from .scope import (
@@ -116,7 +116,7 @@ class Lock:
         space, task, outer = self._space, running_task(), current_scope()
         if outer is not None:
             refuse_reentry(outer, space, self._request.key, task, self._wait)
-        holds = await Acquisition(space, [self._request]).win(self._wait)
+        holds = await Acquisition(space, [self._request]).win(at_most(self._wait))
         self._scopes.append(TaskScope(holds, task, outer, self._maker))
         return Lease(holds[0])
 
@@ -138,7 +138,7 @@ class Lock:
 
 async def acquire(space: LockSpace, request: Request, wait: float | None) -> Lease:
     refuse_reentry(current_scope(), space, request.key, running_task(), wait)
-    (hold,) = await Acquisition(space, [request]).win(wait)
+    (hold,) = await Acquisition(space, [request]).win(at_most(wait))
     return Lease(hold, running_task())
 
 

@@ -25,7 +25,7 @@ class Waiting(Protocol):
 
 
 class Serving(Protocol):
-    queue: str
+    queues: list[str]
 
     @property
     def has_room(self) -> bool: ...
@@ -52,7 +52,7 @@ class LoopState:
 
     def serve(self, inboxes: list[Serving]) -> None:
         self.inboxes = inboxes
-        channels = (self.store.layout.queue_channel(inbox.queue) for inbox in inboxes)
+        channels = (self.store.layout.queue_channel(q) for each in inboxes for q in each.queues)
         self.store.link.subscriber.listen_to(channels)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
@@ -79,7 +79,7 @@ class LoopState:
     # For the store
 
     def served_queues(self) -> list[str]:
-        return [inbox.queue for inbox in self.inboxes if inbox.has_room]
+        return [queue for inbox in self.inboxes if inbox.has_room for queue in inbox.queues]
 
     def granted(self, token: str, fence: int) -> None:
         if (waiter := self.waiters.get(token)) is not None:
@@ -96,12 +96,12 @@ class LoopState:
 
     def call_due(self, queue: str, shard: str) -> None:
         for inbox in self.inboxes:
-            if inbox.queue == queue:
+            if queue in inbox.queues:
                 inbox.ring(shard)
 
     def called(self, call: Call) -> None:
         # A call that nobody takes comes due again.
-        if served := [inbox for inbox in self.inboxes if inbox.queue == call.queue]:
+        if served := [inbox for inbox in self.inboxes if call.queue in inbox.queues]:
             max(served, key=lambda inbox: inbox.has_room).receive(call)
 
     def overtaken(self, key: str, job: str, job_id: str) -> None:

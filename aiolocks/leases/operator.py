@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from time import monotonic
+from typing import Any
 
 from ..errors import LockLost
 from ..snapshot import Snapshot
@@ -19,8 +20,9 @@ async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
     shard, store = space.layout.shard(key), space.loop_state().store
     if key.startswith(CLAIM_NAME_PREFIX):
         claim = await _snapshot(key, store.inspect(shard, key, CLAIM))
-        if claim.holders:
-            return CLAIM, claim
+        if claim.holders:  # a lock of that name keeps the job's runs apart
+            lock = await _snapshot(key, store.inspect(shard, key, LOCK))
+            return CLAIM, Snapshot(key, claim.holders, lock.waiting)
     return LOCK, await _snapshot(key, store.inspect(shard, key, LOCK))
 
 
@@ -28,15 +30,19 @@ async def scan(
     space: LockSpace, pattern: str, only_contended: bool = False
 ) -> AsyncIterator[Snapshot]:
     store = space.loop_state().store
-    for found_by, kind in [(WAITERS, LOCK)] if only_contended else [(LOCK, LOCK), (CLAIM, CLAIM)]:
+    kinds = [(WAITERS, LOCK)] if only_contended else [(CLAIM, CLAIM), (LOCK, LOCK)]
+    claims = set()
+    for found_by, kind in kinds:
         async for keys in store.scan_keys(found_by, pattern):
             answers = [store.inspect(space.layout.shard(key), key, kind) for key in keys]
             for key, answer in zip(keys, answers, strict=True):
                 if isinstance(outcome := await answer, Failure) and outcome.own:
                     continue  # a damaged key has its warning, and must not hide the others
                 snapshot = await _snapshot(key, answer)
-                if snapshot.holders or snapshot.waiting:
+                if (snapshot.holders or snapshot.waiting) and key not in claims:
                     yield snapshot
+                    if kind == CLAIM:
+                        claims.add(key)
 
 
 async def line(space: LockSpace, key: str, most: int) -> list[InLine]:
@@ -55,9 +61,8 @@ async def force_release(space: LockSpace, key: str, token: str | None) -> Snapsh
     return Snapshot(key, holders, seen.waiting)
 
 
-async def restore(
-    space: LockSpace, key: str, token: str, max_hold: float | None = None, silent: bool = False
-) -> Hold:
+async def restore(space: LockSpace, key: str, token: str, **terms: Any) -> Hold:
+    """`terms` are further fields of its Request."""
     if not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")
     shard, asked = space.layout.shard(key), monotonic()
@@ -65,7 +70,7 @@ async def restore(
     if not found:
         raise LockLost(f"token {token!r} does not hold the lock {key!r}", key, f"token {token}")
     ttl, holder = found
-    request = Request(key, shard, ttl, max_hold=max_hold, silent=silent)
+    request = Request(key, shard, ttl, **terms)
     hold = Hold(space, request, token, holder.fence, asked - holder.age, asked + holder.time_left)
     hold.begin(waited=None)
     return hold

@@ -24,6 +24,11 @@ class Request:
         return self.key
 
     @property
+    def is_lease(self) -> bool:
+        """Whether the caller's code runs under it."""
+        return not self.silent
+
+    @property
     def ordered(self) -> bool:
         return self.job is not None and "order_timeout" in self.job
 

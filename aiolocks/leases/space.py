@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
+from typing import Protocol
 from weakref import WeakSet
 
 from ..listeners import Listeners
@@ -16,6 +17,12 @@ _spaces: "WeakSet[LockSpace]" = WeakSet()
 _inherited: list[object] = []
 
 
+class Catalog(Protocol):
+    """A framework's registry of jobs, which can grow at any time."""
+
+    def register_new_jobs(self) -> None: ...
+
+
 class LockSpace:
     def __init__(self, servers: Servers, layout: Layout, ttl: float) -> None:
         self.servers = servers
@@ -23,6 +30,7 @@ class LockSpace:
         self.ttl = ttl
         self.listeners = Listeners()
         self.store_class = Store
+        self.catalogs: WeakSet[Catalog] = WeakSet()
         self.loop_states: dict[asyncio.AbstractEventLoop, LoopState] = {}
         self._closers: dict[LoopState, AsyncGenerator[None, None]] = {}
         _spaces.add(self)

@@ -1,28 +1,43 @@
 """Prometheus metrics: `locks.on("*")(PrometheusListener())`."""
 
-from ..extras import require
-
-require("prometheus_client", extra="prometheus", package="prometheus-client")
-
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+import sys
+from typing import TYPE_CHECKING, Any
 
 from ..events import Event
-from .instruments import BUCKETS, COUNTERS, HISTOGRAMS, readings
+from ..extras import require
+from .instruments import BUCKETS, COUNTERS, HISTOGRAMS, Instrument, readings
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+require("prometheus_client", extra="prometheus", package="prometheus-client")
 
 
 class PrometheusListener:
     """A registry takes each metric once, so give the same listener to every Locks."""
 
-    def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
-        self._histograms = {
-            each: Histogram(*each, "aiolocks", unit="seconds", registry=registry, buckets=BUCKETS)
-            for each in HISTOGRAMS
-        }
-        self._counters = {each: Counter(*each, "aiolocks", registry=registry) for each in COUNTERS}
+    def __init__(self, registry: "CollectorRegistry | None" = None) -> None:
+        self._registry = registry
+        self._metrics: dict[Instrument, Any] = {}
+        # prometheus_client decides at import whether it serves several processes, and Taskiq's
+        # middleware asks for that only when it is built. So we are never the first to import it.
+        if "prometheus_client" in sys.modules:
+            self._register()
 
     def __call__(self, event: Event) -> None:
+        if not self._metrics:
+            self._register()
         for instrument, value, labels in readings(event):
-            if instrument in self._histograms:
-                self._histograms[instrument].labels(**labels).observe(value)
-            else:
-                self._counters[instrument].labels(**labels).inc(value)
+            metric = self._metrics[instrument].labels(**labels)
+            (metric.observe if instrument in HISTOGRAMS else metric.inc)(value)
+
+    def _register(self) -> None:
+        from prometheus_client import REGISTRY, Counter, Histogram
+
+        registry = self._registry or REGISTRY
+        for each in HISTOGRAMS:
+            self._metrics[each] = Histogram(
+                *each, "aiolocks", unit="seconds", registry=registry, buckets=BUCKETS
+            )
+        for each in COUNTERS:
+            self._metrics[each] = Counter(*each, "aiolocks", registry=registry)

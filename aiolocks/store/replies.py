@@ -8,6 +8,10 @@ from ..snapshot import Holder
 WaiterState = Literal["sending", "queued", "present", "parked", "called", "away", "running"]
 MessageState = Literal["first", "copy", "finished"]
 
+# The owner of a claim, if it is not the token of a running pick-up: its sender, its queue before
+# any worker has seen the job, or its queue after that.
+SENDING, QUEUED, RETURNED = "sending", "queued", "returned"
+
 
 class Busy(NamedTuple):
     """Where a waiter stands."""
@@ -129,3 +133,7 @@ def line(reply: Any) -> list[InLine]:
 
 def restored(reply: Any) -> Restored | None:
     return Restored(reply[0] / 1000, holder(reply[1])) if reply else None
+
+
+def sample(reply: Any) -> tuple[int, bytes]:
+    return reply[0], bytes.fromhex(reply[1])

@@ -147,6 +147,9 @@ class Store:
     def fetch(self, shard: str, queue: str, message_id: str) -> Answer[bool]:
         return self._submit(("calls.fetch", shard, queue, message_id))
 
+    def peek(self, shard: str, queue: str) -> Answer[tuple[int, bytes]]:
+        return self._submit(("calls.peek", shard, queue), replies.sample)
+
     def take(self, shard: str, queue: str, most: int) -> Answer[float | None]:
         return self._submit(("calls.take", shard, queue, most), replies.seconds)
 

@@ -20,13 +20,8 @@ class TryAgain(Exception):
 
 
 class _Watch(TaskiqMiddleware):
-    def __init__(self, app):
-        self.app = app
-
     def pre_execute(self, message):
         _message.set(message)
-        self.app.pickups += 1
-        self.app.on_pickup()
         return message
 
 
@@ -64,7 +59,9 @@ class App:
         if middlewares is None:
             retry = SimpleRetryMiddleware(types_of_exceptions=[TryAgain, LockLost])
             middlewares = [retry, LockMiddleware(locks, park=park)] if middleware else [retry]
-        self.broker.add_middlewares(*middlewares, _Watch(self))
+        self.broker.add_middlewares(*middlewares, _Watch())
+        self._find_task = self.broker.find_task
+        self.broker.find_task = self._counted_find_task
 
     def job(self, *decorators, tries=1, **labels):
         def register(body):
@@ -127,6 +124,13 @@ class App:
 
     def _intercepted_kick(self, message):
         return self._instead(lambda: self._kick(message)) if self._instead else self._kick(message)
+
+    def _counted_find_task(self, name):
+        # The receiver's look-up is the one step that blocked deliveries share with the others.
+        if sys._getframe(1).f_code is Receiver.callback.__code__:
+            self.pickups += 1
+            self.on_pickup()
+        return self._find_task(name)
 
     def entry(self):
         logging.basicConfig(level=logging.INFO)  # Taskiq forgets to in a forkserver's child

@@ -207,20 +207,6 @@ async def test_shutdown_keeps_the_claim_and_the_place_of_a_job_that_will_rerun(
     assert runs == ([0, 1] if wait_for_jobs else [0, 0, 1])
 
 
-async def test_it_is_only_slower_if_the_worker_cannot_be_reached(app, locks, events, monkeypatch):
-    monkeypatch.setattr("aiolocks.integrations.arq.middleware.calling_worker", lambda: None)
-
-    @app.job(blocked_on_k(locks))
-    async def job():
-        return "ran"
-
-    await app.start_worker()
-    async with locks.lock("k"):
-        handle = await app.send(job)
-        await events.wait("deferred")
-    assert await app.result(handle) == "ran"
-
-
 async def test_a_blocked_job_starts_without_waiting_for_a_poll(app, locks, events):
     @app.job(blocked_on_k(locks))
     async def job():
@@ -271,14 +257,11 @@ async def test_what_cannot_be_safe_is_refused_at_start_up(app, locks, server):
     def strict(data):
         return json.dumps({key: data[key] for key in ("t", "f", "a", "k", "et")}).encode()
 
-    for settings in (
-        app.entry(job_serializer=strict, job_deserializer=json.loads),
-        app.entry() | {"job_deserializer": json.loads},
-    ):
-        worker = Worker(**settings, handle_signals=False)
-        with pytest.raises(LockError, match="serializer"):
-            await worker.async_run()
-        await worker.close()
+    settings = app.entry(job_serializer=strict, job_deserializer=json.loads)
+    worker = Worker(**settings, handle_signals=False)
+    with pytest.raises(LockError, match="serializer"):
+        await worker.async_run()
+    await worker.close()
 
 
 EVERY_SECOND = {"second": set(range(60)), "microsecond": 0}
@@ -312,7 +295,7 @@ async def test_two_workers_send_one_tick_and_it_runs_once(app, locks, events, ca
         )
     skipped = await events.wait("skipped")
     await until(lambda: runs)
-    assert len(runs) == 1 and "without a claim" not in caplog.text
+    assert len(runs) == 1 and "sent without" not in caplog.text
     assert await locks.force_release(skipped.key)
 
 

@@ -34,7 +34,17 @@ async def test_version_1_opens_whole(locks, server):
     assert await store.forget(layout.shard("hot"), call.id)
 
 
-def test_a_version_1_stamp_is_read_and_later_fields_are_ignored():
-    text = '["id","dispatch","lock","claim",true,"try","17",1.5,2,true,null'
-    stamp = Stamp("id", "dispatch", "lock", "claim", True, "try", "17", 1.5, 2, True, None)
-    assert Stamp.loads(text + "]") == Stamp.loads(text + ',"new"]') == stamp
+V1_STAMP = ["id", "dispatch", "lock", "claim", True, "try", "17", 1.5, 2, True, None]
+
+
+def test_a_version_1_stamp_is_read_and_written_as_it_was():
+    stamp = Stamp.loads(json.dumps(V1_STAMP))
+    assert (stamp.first_key("lock"), stamp.first_key("claim")) == ("lock", "claim")
+    assert (stamp.standing.ticket, stamp.times_blocked, stamp.granted) == ("17", 2, True)
+    assert json.loads(stamp.dumps())[:11] == V1_STAMP
+
+
+def test_what_a_later_version_adds_to_a_stamp_is_kept():
+    later = [*V1_STAMP, {"rules": {"f": ["new kind", ["k"], []]}, "new": 1}, "newer"]
+    stamp = Stamp.loads(json.dumps(later))
+    assert json.loads(stamp.for_attempt("next").dumps())[11:] == later[11:]

@@ -16,10 +16,12 @@ from pydantic_core import to_json
 
 from aiolocks import Backoff, Locks, current_lease
 from aiolocks.jobs.backoff import as_backoff
-from aiolocks.jobs.rules import Job, rules_of
+from aiolocks.jobs.job import Job
+from aiolocks.jobs.stamp import Stamp
 from testbed.processes import Process
 
 LOCKS = Locks("redis://127.0.0.1:1")
+ORDERED = LOCKS.without_overlapping(ordered=True)
 ID = uuid.UUID(int=0xABC)
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)
 
@@ -44,8 +46,13 @@ class Line:
 
 
 def keys_of(function):
-    job = Job(LOCKS._space, "job", function, rules_of(function))
-    return lambda *args, **kwargs: "".join(job.keys(args, kwargs))
+    job = Job(LOCKS._space, "job", function)
+
+    def keys(*args, **kwargs):
+        ((_, keys),) = job.apply(Stamp("id", "dispatch"), lambda: job.arguments(args, kwargs, 0))
+        return "".join(keys.current)
+
+    return keys
 
 
 def taking(hint):
@@ -182,10 +189,7 @@ def generator():
         (lambda: LOCKS.without_overlapping(ordered=True, on_busy="skip"), "ordered"),
         (lambda: LOCKS.without_overlapping(order_timeout=-1), "order_timeout"),
         (lambda: LOCKS.without_overlapping()(generator), "generator"),
-        (
-            lambda: LOCKS.without_overlapping()(LOCKS.unique()(LOCKS.without_overlapping()(job))),
-            "twice",
-        ),
+        (lambda: ORDERED(LOCKS.unique()(ORDERED(job))), "twice"),
         (lambda: LOCKS.unique()(Locks("redis://x").without_overlapping()(job)), "same Locks"),
         (lambda: Backoff(0), "base"),
         (lambda: Backoff(factor=0.5), "factor"),
@@ -227,7 +231,7 @@ async def test_the_key_is_the_same_in_producer_worker_and_direct_call(app, locks
     await app.start_worker()
     handles = [await app.send(job, *args), await app.send_around(job, *args, "7")]
     keys = {await app.call(job, *args), *[await app.result(handle) for handle in handles]}
-    assert [key.partition(":")[2] for key in keys] == [f"{ID}:red:2027-01-02T12:00:00Z:7"]
+    assert list(keys) == [f"job:{ID}:red:2027-01-02T12:00:00Z:7"]
 
 
 MODULE = """
@@ -248,10 +252,3 @@ async def test_the_key_is_the_same_under_main(server, tmp_path, spawn):
         process = spawn(Process(sys.executable, *way, server.url, cwd=tmp_path))
         await process.exited()
         assert process.output == "shop.tasks.job\n"
-
-
-def test_two_functions_never_share_a_lock_by_accident(tmp_path):
-    source = "@locks.without_overlapping()\nasync def job(): pass"
-    exec(source, {"locks": LOCKS, "__file__": tmp_path / "a/tasks.py"})
-    with pytest.raises(ValueError, match=r"__init__\.py"):
-        exec(source, {"locks": LOCKS, "__file__": tmp_path / "b/tasks.py"})

@@ -88,7 +88,7 @@ async def test_keys_belong_to_their_function_unless_shared(app, locks):
     await app.start_worker()
     handles = [await app.send(one), await app.send(two)]
     keys = [await app.result(handle) for handle in handles]
-    assert [key.rpartition(".")[2] for key in keys] == ["one", "two"]
+    assert keys == ["one", "two"]
 
 
 async def test_limit(app, locks):

@@ -4,7 +4,7 @@ from contextvars import Context
 import pytest
 
 from aiolocks import JobSkipped, LockUnavailable
-from aiolocks.jobs.run import _warn_of_missing_claim
+from aiolocks.jobs.rule import warn_of_missing_sender
 from testbed.processes import until
 
 from ..conftest import Events
@@ -139,7 +139,8 @@ async def test_arguments_that_cannot_be_sent_claim_nothing(app, locks):
 
 
 async def test_a_slow_send_keeps_its_claim_and_its_place(app, locks, events, monkeypatch):
-    monkeypatch.setattr("aiolocks.jobs.dispatch.SEND_GRACE", 0.6)
+    for rule in ("unique", "overlap"):
+        monkeypatch.setattr(f"aiolocks.jobs.rules.{rule}.SEND_GRACE", 0.6)
 
     @app.job(locks.unique(), locks.without_overlapping(ordered=True))
     async def job():
@@ -147,7 +148,7 @@ async def test_a_slow_send_keeps_its_claim_and_its_place(app, locks, events, mon
 
     async def slowly(send):
         await asyncio.sleep(1.5)
-        assert await is_duplicate(app, events, job)
+        assert len(await names(locks)) == 2
         return await send()
 
     app.intercept_sends(slowly)
@@ -327,7 +328,7 @@ async def test_a_job_whose_claim_lapsed_still_runs(app, locks):
 
 
 async def test_jobs_sent_around_the_wrapper_are_claimed_in_the_worker(app, locks, events, caplog):
-    _warn_of_missing_claim.cache_clear()
+    warn_of_missing_sender.cache_clear()
     finish = asyncio.Event()
 
     @app.job(locks.unique("{n}"), tries=2)
@@ -344,7 +345,7 @@ async def test_jobs_sent_around_the_wrapper_are_claimed_in_the_worker(app, locks
         await app.result(await app.send_around(job, "1"))
     finish.set()
     assert await app.result(first) == "ran"
-    assert caplog.text.count("sent without a claim") == 1
+    assert caplog.text.count("sent without the sender's part") == 1
 
 
 async def test_dispatch_with_redis_unreachable_sends_nothing(make_app, make_locks, proxy, server):

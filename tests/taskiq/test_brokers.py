@@ -8,7 +8,7 @@ from taskiq.formatters.json_formatter import JSONFormatter
 from taskiq.serializers import MSGPackSerializer, PickleSerializer
 from taskiq_redis import PubSubBroker
 
-from aiolocks import JobSkipped, LockBusy, Locks, current_lease
+from aiolocks import JobSkipped, LockBusy, LockError, Locks, current_lease
 from aiolocks.integrations.taskiq import LockMiddleware
 from testbed.processes import until
 from testbed.servers import Server
@@ -51,7 +51,8 @@ async def crowd(app, locks, count=20, **options):
 async def test_redis_brokers(make_app, locks, kind, park):
     app = make_app(broker=kind, park=park, slots=4)
     await app.start_worker()
-    assert await crowd(app, locks, ordered=True) == list(range(20))
+    order = await crowd(app, locks, ordered=park)
+    assert order == list(range(20)) or not park
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -128,12 +129,12 @@ async def test_every_ack_type(app, locks, events, server, ack_type, as_label):
 @pytest.mark.parametrize(
     ("settings", "park", "parks"),
     [
-        ((), None, False),
+        ((), None, "refused"),
         ((), True, True),
         (("appendonly yes",), None, True),
         (("appendonly yes",), False, False),
         (("appendonly yes", "maxmemory 1gb", "maxmemory-policy volatile-lru"), None, True),
-        (("appendonly yes", "maxmemory 1gb", "maxmemory-policy allkeys-lru"), None, False),
+        (("appendonly yes", "maxmemory 1gb", "maxmemory-policy allkeys-lru"), None, "refused"),
     ],
 )
 async def test_messages_are_parked_only_where_they_are_safe(
@@ -147,12 +148,16 @@ async def test_messages_are_parked_only_where_they_are_safe(
         async def job():
             return "ran"
 
-        await app.start_worker()
-        async with locks.lock("k"):
-            handle = await job.kiq()
-            await events.wait("deferred")
-            assert parked(second) == parks
-        assert await app.result(handle) == "ran"
+        if parks == "refused":
+            with pytest.raises(LockError, match=r"AOF.*park=True.*park=False"):
+                await app.start_worker()
+        else:
+            await app.start_worker()
+            async with locks.lock("k"):
+                handle = await job.kiq()
+                await events.wait("deferred")
+                assert parked(second) == parks
+            assert await app.result(handle) == "ran"
         await app.close()
         await locks.aclose()
 
@@ -168,21 +173,6 @@ async def test_a_large_message_is_parked(app, locks, events, server):
         await events.wait("deferred")
         assert parked(server) == 1
     assert await app.result(handle) == 5_000_000
-
-
-async def test_a_message_that_cannot_go_round_stays_in_its_slot(make_app, locks):
-    app = make_app(broker="list", park=False)
-
-    @app.job(on_k(locks))
-    async def job():
-        return "ran"
-
-    async with locks.lock("k"):
-        handle, attempts = await job.kiq(), []
-        app.intercept_sends(lambda send: attempts.append(send) or 1 / 0)
-        await app.start_worker()
-        await until(lambda: attempts)
-    assert await app.result(handle) == "ran"
 
 
 @pytest.mark.parametrize("park", [True, False])

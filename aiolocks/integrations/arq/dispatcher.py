@@ -15,7 +15,7 @@ from arq.jobs import serialize_job
 from arq.utils import timestamp_ms, to_ms, to_unix_ms
 
 from ...errors import JobSkipped
-from ...jobs.dispatch import Dispatch, Duplicate, stamp_for
+from ...jobs.dispatch import Dispatch, Dropped
 from ...jobs.holding import holding
 from ...locks import Locks, space_of
 from .functions import STAMP, entry, jobs_among
@@ -28,6 +28,17 @@ class HeldJob(ArqJob):
     """The handle of a job that was dispatched before it was known to be a duplicate."""
 
     skipped: JobSkipped | None = None
+
+    def give_way(self, dropped: Dropped) -> bool:
+        """Whether the handle now stands for the job that has the claim."""
+        drop, error = dropped
+        if drop.on_duplicate == "existing" and error.holder_job_id is not None:
+            self.job_id, self._queue_name = error.holder_job_id, drop.queue or self._queue_name
+            return True
+        self.skipped = error
+        if drop.on_duplicate == "raise":
+            raise error
+        return False
 
     async def result(self, *args: Any, **kwargs: Any) -> Any:
         if self.skipped is not None:
@@ -62,7 +73,7 @@ class Dispatcher(ArqRedis):
         self._space = space_of(locks)
         self._queues = Queues(self)
         entries = [entry(function) for function in functions]
-        self._jobs = jobs_among(self._space, entries)
+        self._jobs = jobs_among(self._space, entries, self._serialize)
         self._names = {inspect.unwrap(each.coroutine): each.name for each in reversed(entries)}
 
     async def enqueue_job(
@@ -77,16 +88,24 @@ class Dispatcher(ArqRedis):
         _job_try: int | None = None,
         **kwargs: Any,
     ) -> ArqJob | None:
-        """As ARQ's own, by name or by function. Returns None for a duplicate."""
+        """As ARQ's own, by name or by function. Returns None for a duplicate that is skipped."""
         name = function if isinstance(function, str) else self._name_of(function)
         job_id, queue = _job_id or uuid4().hex, _queue_name or self.default_queue_name
         job, held = self._jobs.get(name), holding()
-        stamp = None if job is None else stamp_for(job, job_id, args, kwargs)
+        dispatch = None
+        if job is not None:
+            due = to_unix_ms(_defer_until) - timestamp_ms() if _defer_until else to_ms(_defer_by)
+            dispatch = Dispatch(
+                *(job, job_id, args, kwargs),
+                delay=(due or 0) / 1000,
+                queue=queue,
+                is_gone=self._queues.has_lost,
+            )
 
         def serialize(data: dict[str, Any]) -> bytes:
-            if stamp is not None:
-                stamp.expires = bool(_expires)
-                data[STAMP] = stamp.dumps()
+            if dispatch is not None:
+                dispatch.stamp.expires = bool(_expires)
+                data[STAMP] = dispatch.stamp.dumps()
             return self._serialize(data)
 
         # Now, so that bad arguments fail before anything is claimed or committed.
@@ -112,32 +131,22 @@ class Dispatcher(ArqRedis):
                 _payload.reset(reset)
             return queued
 
-        async def send() -> None:
-            if job is None or stamp is None:
-                await put()
-                return
-            due = to_unix_ms(_defer_until) - timestamp_ms() if _defer_until else to_ms(_defer_by)
-            delay = (due or 0) / 1000
-            dispatch = Dispatch(job, stamp, args, kwargs, delay, queue, self._queues.is_gone)
-            _report(await dispatch.send(put), handle)
+        async def send() -> bool:
+            """Whether the handle stands for a job."""
+            if dispatch is None:
+                return await put()
+            dropped = await dispatch.send(put)
+            return queued if dropped is None else handle.give_way(dropped)
 
         if held is not None:
             held.sends.append(send)
             return handle
-        await send()
-        return handle if queued else None
+        return handle if await send() else None
 
     def _name_of(self, function: Any) -> str:
         known = entry(function)
         if known.coroutine is function and inspect.unwrap(function) in self._names:
             return self._names[inspect.unwrap(function)]
         if known.name not in self._jobs:
-            self._jobs.update(jobs_among(self._space, [known]))
+            self._jobs.update(jobs_among(self._space, [known], self._serialize))
         return known.name
-
-
-def _report(duplicate: Duplicate | None, handle: HeldJob) -> None:
-    if duplicate is not None:
-        handle.skipped = duplicate.error
-        if duplicate.raises:
-            raise duplicate.error

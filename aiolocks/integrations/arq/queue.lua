@@ -45,6 +45,12 @@ function ops.wake(parked_score)
   return score <= NOW and 'due' or 'later'
 end
 
+-- Returns 1 if the job will not run to its end.
+function ops.has_lost()
+  local queued = redis.call('ZSCORE', QUEUE, ID) and redis.call('EXISTS', PAYLOAD .. ID) == 1
+  return (not queued or redis.call('ZSCORE', ABORTS, ID)) and 1 or 0
+end
+
 -- Returns the first jobs that are due and that nobody has started.
 function ops.next_due(most, look_at)
   local ids = {}

@@ -8,6 +8,8 @@ from arq import ArqRedis
 from arq.constants import in_progress_key_prefix, job_key_prefix
 from arq.utils import timestamp_ms
 
+from ...store.replies import Rival
+
 _LOOK_AT = 200
 
 
@@ -37,8 +39,10 @@ class Queues:
         state: bytes = await self._call("wake", queue, job_id, parked_score)
         return state.decode()
 
-    async def is_gone(self, job_id: str, queue: str) -> bool:
-        return await self.wake(queue, job_id) == "gone"
+    async def has_lost(self, rival: Rival) -> bool:
+        """Whether the job that has a claim is finished, gone or being aborted."""
+        job_id = rival.holder.job_id or ""
+        return bool(rival.queue and await self._call("has_lost", rival.queue, job_id))
 
     async def next_due(self, queue: str, most: int) -> list[bytes]:
         ids: list[bytes] = await self._call("next_due", queue, "", most, _LOOK_AT)

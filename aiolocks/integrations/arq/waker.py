@@ -5,15 +5,16 @@ import logging
 from collections.abc import Coroutine
 from contextvars import copy_context
 from functools import partial
-from time import monotonic
 from typing import Any
 
+from ... import frameworks
 from ...jobs.inbox import Inbox
-from ...leases.loop_state import LoopState
+from ...leases.space import LockSpace
 from ...store.replies import Call
 from ...store.servers import FAILURES
+from ...timer import Timer
+from .internals import RunningWorker
 from .queue import Queues
-from .worker import Slots
 
 log = logging.getLogger("aiolocks")
 
@@ -21,28 +22,32 @@ log = logging.getLogger("aiolocks")
 # but for minutes after its worker is killed.
 PAUSES = (0.001, 0.001, 0.002, 0.004, 0.008, 0.02, 0.05, 0.1, 0.3, 0.5)
 SLOT_CHECK = 0.005
-QUEUE_TURN_EVERY = 0.05
 
 
 class Waker:
-    def __init__(self, loop_state: LoopState, queues: Queues, queue: str, slots: Slots) -> None:
-        self._store = loop_state.store
+    def __init__(self, space: LockSpace, queues: Queues, worker: RunningWorker) -> None:
+        self._space = space
         self._queues = queues
-        self._slots = slots
-        self._loop_state = loop_state
-        self._queue = queue
+        self._worker = worker
+        self._inbox: Inbox | None = None  # while the worker runs
         self._tasks: set[asyncio.Task[None]] = set()
-        self._waking = 0
-        self._pulling = False
+        self._waking = 0  # tasks that are about to take a slot
         self._pull_wanted = False
-        self._queue_had_a_turn = monotonic()
-        self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self._pulling = False
+        self._timer = Timer(self.advance)
 
     def start(self) -> None:
         """Jobs are started in copies of the caller's context."""
+        self.stop()
         self._context = copy_context()
-        self._inbox = Inbox(self._loop_state, self._queue, self.advance)
+        self._context.run(frameworks.under_arq_middleware.set, False)
+        self._inbox = Inbox(self._space.loop_state(), self._worker.queue, self.advance)
+
+    def stop(self) -> None:
+        if self._inbox is not None:
+            self._inbox.close()
+        self._inbox = None
+        self._timer.cancel()
 
     def slot_handed_back(self) -> None:
         """A poll reads only so many jobs, and blocked ones must not use up the others' share."""
@@ -51,37 +56,30 @@ class Waker:
 
     def advance(self) -> None:
         """Give the free slots to called jobs, and now and then to the queue."""
-        slots, inbox = self._slots, self._inbox
-        while not self._closed and (not slots.usable or slots.free > self._waking):
-            overdue = len(inbox) > 1 and monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
-            if (
-                slots.usable
-                and not self._pulling
-                and (overdue or (self._pull_wanted and not inbox))
-            ):
+        worker = self._worker
+        if (inbox := self._inbox) is None:
+            return
+        while not worker.takes_jobs or worker.free_slots > self._waking:
+            overdue, may_pull = inbox.queue_is_overdue, worker.takes_jobs and not self._pulling
+            if may_pull and (overdue or (self._pull_wanted and not inbox)):
                 self._pulling, self._pull_wanted = True, False
-                self._spawn(self._pull(spare=0 if overdue else 1))
+                self._spawn(self._pull(inbox, spare=0 if overdue else 1))
             elif inbox:
                 self._spawn(self._answer(inbox.pop()))
             else:
                 return
-        if inbox and self._timer is None:  # jobs without locks end without telling us
-            self._timer = self._store.loop.call_later(SLOT_CHECK, self._check_again)
+        if inbox:  # jobs without locks end without telling us
+            self._timer.fire_within(SLOT_CHECK)
 
     async def close(self) -> None:
-        self._closed = True
-        self._inbox.close()
+        self.stop()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        await self._slots.stop_stragglers()
-
-    def _check_again(self) -> None:
-        self._timer = None
-        self.advance()
+        await self._worker.stop_stragglers()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._waking += 1
-        task = self._store.loop.create_task(work, context=self._context.copy())
+        task = asyncio.get_running_loop().create_task(work, context=self._context.copy())
         self._tasks.add(task)
         task.add_done_callback(self._ended)
 
@@ -92,35 +90,38 @@ class Waker:
             log.log(level, "could not start a job early; it stays queued", exc_info=error)
         self.advance()
 
-    async def _pull(self, spare: int) -> None:
+    async def _pull(self, inbox: Inbox, spare: int) -> None:
         """Start jobs from the queue, leaving `spare` slots free."""
         try:
             try:
-                ids = await self._queues.next_due(self._queue, max(self._slots.free // 2, 1))
+                ids = await self._queues.next_due(
+                    self._worker.queue, max(self._worker.free_slots // 2, 1)
+                )
             finally:
                 self._waking -= 1
             for job_id in ids:
-                if self._slots.free > self._waking + spare:
-                    await self._slots.start(job_id)
+                if self._worker.free_slots > self._waking + spare:
+                    await self._worker.start(job_id)
         finally:
-            self._pulling, self._queue_had_a_turn = False, monotonic()
+            self._pulling = False
+            inbox.queue_had_a_turn()
 
     async def _answer(self, call: Call) -> None:
-        wake = partial(self._queues.wake, self._queue, call.job_id, call.body)
+        wake = partial(self._queues.wake, self._worker.queue, call.job_id, call.body)
         try:
             state = await wake()
         finally:
             self._waking -= 1
         for pause in PAUSES:
             if state == "due" and (
-                await self._slots.start(call.job_id.encode()) or not self._slots.usable
+                await self._worker.start(call.job_id.encode()) or not self._worker.takes_jobs
             ):
                 return
-            if state in ("gone", "later") or self._closed:
+            if state in ("gone", "later") or self._inbox is None:
                 break
             await asyncio.sleep(pause)
             state = await wake()
-        if state in ("gone", "running") and not self._closed:
-            self._store.dismiss(
+        if state in ("gone", "running") and self._inbox is not None:
+            self._space.loop_state().store.dismiss(
                 call.shard, call.key, call.waiter_id, "gone" if state == "gone" else "away"
             )

@@ -1,39 +1,42 @@
 """Puts the pieces on a broker."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from contextvars import Context, ContextVar, copy_context
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from taskiq import AsyncBroker, InMemoryBroker, TaskiqMessage, TaskiqMiddleware, TaskiqResult
 
 from ... import options
-from ...errors import LockUnavailable
+from ...errors import LockError, LockUnavailable
 from ...jobs.admission import admitted
 from ...jobs.holding import held_dispatches
-from ...leases.scope import innermost
+from ...leases.scope import innermost, running_task
 from ...locks import Locks, space_of
+from . import internals
 from .brokers import BrokerFacts, refuse_broadcast
-from .feed import Feed, Message
+from .feed import Feed
+from .internals import Arrival, Callback, Message, Vanish
 from .messages import read_stamp, restore_delay
-from .pickup import Pickup, Station, add_stand_in, current_pickup
+from .pickup import ParkedAck, Pickup, current_pickup
 from .sending import Sender
+from .serving import Serving
 from .tasks import Tasks
+from .worker import Worker
 
-log = logging.getLogger("aiolocks")
+DECIDE_WITHIN = 1.0  # after that the worker starts, and its blocked tasks wait in their slots
 
 _JOB_STATE: tuple[ContextVar[Any], ...] = (current_pickup, admitted, innermost, held_dispatches)
-_before_job: ContextVar[Context | None] = ContextVar("aiolocks_before_job", default=None)
+_in_memory: ContextVar[Any] = ContextVar("aiolocks_in_memory", default=False)
 
 
 class LockMiddleware(TaskiqMiddleware):
     """Guards `.kiq()` and the worker alike. Its place among the other middlewares does not matter.
 
-    Blocked messages are parked in Redis where that is no less safe than the broker. `park` decides
-    it outright. `queue` names the workers that share parked messages, in place of a name that is
-    derived from the broker's address and queue.
+    Blocked messages are parked in Redis, and a worker refuses to start where that is less safe than
+    its broker. `park=True` accepts that, and with `park=False` they wait in their slots. `queue`
+    names the workers that share parked messages, in place of a name derived from the broker.
     """
 
     def __init__(self, locks: Locks, *, park: bool | None = None, queue: str | None = None) -> None:
@@ -46,12 +49,12 @@ class LockMiddleware(TaskiqMiddleware):
         self._queue = queue
 
     def set_broker(self, broker: AsyncBroker) -> None:
+        internals.check()
         refuse_broadcast(broker)
         if any(isinstance(each, _Hooks) for each in broker.middlewares):
             raise TypeError("this broker has LockMiddleware already")
         super().set_broker(broker)
-        # First in the list is last to be told of the end, after every commit and every retry.
-        broker.middlewares.insert(0, _Hooks(broker, self._locks, self._park, self._queue))
+        internals.put_first(broker, _Hooks(broker, self._locks, self._park, self._queue))
 
 
 class _Hooks(TaskiqMiddleware):
@@ -59,22 +62,25 @@ class _Hooks(TaskiqMiddleware):
         self, broker: AsyncBroker, locks: Locks, park: bool | None, queue: str | None
     ) -> None:
         self.broker = broker
-        self._space = space_of(locks)
-        self._park = park
-        self._queue = queue
-        self._facts = BrokerFacts(broker, self._space)
-        self._tasks = Tasks(broker, self._space)
-        self._station = Station(broker, broker.kick, self._facts.redelivers_after)
+        self._space = space = space_of(locks)
+        self._facts = BrokerFacts(broker, space)
+        self._tasks = Tasks(broker, space)
+        self._serving = Serving(broker, space, self._tasks, self._facts, park, queue)
+        self._worker = Worker(broker, broker.kick)
         self._sender = Sender(broker, self._tasks, broker.kick, self._facts.can_delay)
         self._listen_to_broker = broker.listen
-        self._in_memory = isinstance(broker, InMemoryBroker)
         broker.kick = self._sender.kick  # type: ignore[method-assign]
-        if not self._in_memory:
+        if isinstance(broker, InMemoryBroker):
+            internals.wrap_in_memory_deliveries(broker, self._apart_from_its_sender)
+        else:
             broker.listen = self._listen  # type: ignore[method-assign]
-        add_stand_in(broker)
 
-    def startup(self) -> None:
-        self._tasks.check_all()
+    async def startup(self) -> None:
+        self._tasks.own_jobs()
+        if self.broker.is_worker_process and not isinstance(self.broker, InMemoryBroker):
+            with suppress(LockUnavailable, TimeoutError):
+                async with asyncio.timeout(DECIDE_WITHIN):
+                    await self._serving.may_park()
 
     async def shutdown(self) -> None:
         await self._space.aclose()
@@ -87,49 +93,78 @@ class _Hooks(TaskiqMiddleware):
         self._sender.report(message)
 
     async def pre_execute(self, message: TaskiqMessage) -> TaskiqMessage:
-        if self._in_memory:  # the job runs in its sender's task, or in a copy of its context
-            _before_job.set(copy_context())
-            for variable in _JOB_STATE:
-                variable.set(None)
         restore_delay(message)
         job, stamp = self._tasks.job(message.task_name), read_stamp(message)
-        if job is None and stamp is not None and stamp.parked:
-            job = self._tasks.job_without_rules(message.task_name)
-        if job is not None:
-            current_pickup.set(pickup := Pickup(self._station, job, message))
+        if job is None or not (job.rules or stamp):
+            return message
+        if (arrival := Arrival.of_caller()) is None:
+            raise LockError("LockMiddleware's hooks can only be called by Taskiq's Receiver")
+        was_parked = isinstance(getattr(arrival.message, "ack", None), ParkedAck)
+        if job.rules or was_parked or (stamp and stamp.rules):
+            current_pickup.set(pickup := Pickup(self._worker, job, message, arrival))
+            if not _in_memory.get():
+                running_task().add_done_callback(pickup.close_with)
             await pickup.start(stamp)
         return message
 
     async def post_execute(self, message: TaskiqMessage, result: TaskiqResult[Any]) -> None:
         if (pickup := current_pickup.get()) is not None:
             await pickup.finish(result)
-        if self._in_memory and (before := _before_job.get()) is not None:
-            for variable in (*_JOB_STATE, _before_job):
-                variable.set(before.get(variable))
+
+    def _apart_from_its_sender(self, callback: Callback) -> Callback:
+        """An in-memory job runs in its sender's task, or in a copy of its context."""
+
+        async def deliver(*args: Any, **kwargs: Any) -> None:
+            internals.put_first(self.broker, self)
+            outside = [(each, each.set(None)) for each in _JOB_STATE]
+            outside.append((_in_memory, _in_memory.set(True)))
+            ended: Any = "by an error"
+            try:
+                with suppress(Vanish):
+                    await callback(*args, **kwargs)
+                ended = "cleanly"
+            finally:
+                if (pickup := current_pickup.get()) is not None:
+                    pickup.close(ended)
+                for variable, token in outside:
+                    variable.reset(token)
+
+        return deliver
 
     async def _listen(self) -> AsyncGenerator[Message, None]:
-        queue = self._queue or self._facts.queue_name()
-        deciding = asyncio.create_task(self._decide_on_parking(queue))
+        internals.put_first(self.broker, self)  # a tracing library may have put itself there
+        source, feed = self._listen_to_broker(), None
+        if (queue := self._serving.queue) is not None:
+            feed = Feed(self._space.loop_state(), self._worker, queue, source)
+            source = feed.messages()
+        self._worker.start(self._facts.redelivers_after, feed.inbox if feed else None)
+        deciding = asyncio.create_task(self._decide_on_parking())
+        chores = [deciding]
         try:
-            await asyncio.wait([deciding], timeout=1)
-            feed = Feed(self._space.loop_state(), self._station, queue, self._listen_to_broker())
-            async with aclosing(feed.messages()) as messages:
-                async for message in messages:
-                    yield message
+            await asyncio.wait(chores, timeout=DECIDE_WITHIN)
+            if feed is not None:
+                chores.append(asyncio.create_task(self._serving.look_for_other_queues(feed.inbox)))
+            if deciding.done():
+                deciding.result()
+            async for message in source:
+                yield message
+                if deciding.done():
+                    deciding.result()
         finally:
-            deciding.cancel()
-
-    async def _decide_on_parking(self, queue: str) -> None:
-        park = self._park
-        while park is None:
+            for chore in chores:
+                chore.cancel()
             try:
-                park = await self._facts.parking_is_safe()
+                async with aclosing(source):
+                    if feed is not None:
+                        feed.inbox.close()
+            finally:
+                await self._worker.stop()
+
+    async def _decide_on_parking(self) -> None:
+        while True:
+            try:
+                if await self._serving.may_park():
+                    self._worker.queue = self._serving.queue or ""
+                return
             except LockUnavailable:
                 await asyncio.sleep(1)
-        self._station.queue = queue if park else ""
-        if not park and self._park is None:
-            log.info(
-                "blocked tasks will go round through the broker, because Redis at %s could lose "
-                "parked ones: turn on AOF there, or pass park=True",
-                self._space.servers.address,
-            )

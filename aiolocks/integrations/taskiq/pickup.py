@@ -1,119 +1,113 @@
-"""One delivery of a Taskiq message whose task has rules.
-
-Taskiq cannot skip a message from a hook: raising there loses it. So a delivery that must not run
-is renamed to a stand-in task, whose one dependency raises before any of the user's are opened.
-"""
+"""One delivery of a Taskiq message that has rules, or was parked."""
 
 import asyncio
 import logging
-import sys
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Awaitable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from hashlib import blake2b
-from types import FrameType
-from typing import Any
+from time import time
+from typing import Any, Literal, NoReturn, TypeVar
 
 from taskiq import (
-    AsyncBroker,
     BrokerMessage,
     InMemoryBroker,
     SmartRetryMiddleware,
-    TaskiqDepends,
     TaskiqMessage,
     TaskiqResult,
 )
-from taskiq.exceptions import NoResultError
-from taskiq.receiver import Receiver
 
 from ...errors import JobSkipped
-from ...jobs.delivery import Delivery
-from ...jobs.rules import Job
+from ...jobs.delivery import Delivery, Interrupted
+from ...jobs.job import Job
+from ...jobs.pools import PASS, write_pass
+from ...jobs.redelivery import SENT_AT
+from ...jobs.rule import Outcome, Queued
 from ...jobs.run import Run
 from ...jobs.stamp import Stamp, new_id
-from ...jobs.threads import PASS, write_pass
-from ...leases.scope import running_task
-from ...trouble import Trouble
+from ...store.replies import Call
+from ...store.store import Store
+from . import internals
+from .internals import Arrival, Vanish
 from .messages import LABEL, PIPELINE_STEP, delay_of, rewrite
+from .results import Results
+from .worker import Worker
 
 log = logging.getLogger("aiolocks")
 
-STAND_IN = "aiolocks:blocked"
-STAY_IN_SLOT = 0.5
+T = TypeVar("T")
+
+HAND_BACK_EVERY = 0.5
 
 current_pickup: "ContextVar[Pickup | None]" = ContextVar("aiolocks_pickup", default=None)
 
 
-@dataclass(slots=True)
-class Station:
-    """The broker, as its pick-ups need to know it."""
+@dataclass(frozen=True, slots=True)
+class ParkedAck:
+    """Acknowledges a message that has come out of parking."""
 
-    broker: AsyncBroker
-    kick: Callable[[BrokerMessage], Awaitable[None]]
-    redelivers_after: float
-    queue: str = ""  # set once it is known that messages can be parked
-    on_park: Callable[[float], object] = float
-    stuck: Trouble = field(default_factory=lambda: Trouble("the failure to put blocked jobs back"))
+    store: Store
+    call: Call
+
+    async def __call__(self) -> None:
+        # Taskiq acknowledges a task that it does not know before any hook, so with no pick-up.
+        # That one stays parked, for a worker that does.
+        if current_pickup.get() is not None:
+            await self.store.forget(self.call.shard, self.call.id)
 
 
 class Pickup(Delivery):
-    refusal: Exception | None = None
-    skipped: JobSkipped | None = None
+    refusal: Exception | None = None  # the task fails with this in place of its body
     _run: Run | None = None
-    _settled = False  # it ran, or never will
+    # "settled": it ran or never will. "away": it was parked, handed back or run elsewhere.
+    _state: Literal["starting", "settled", "away"] = "starting"
     _resent_in: float | None = None
 
-    def __init__(self, station: Station, job: Job, message: TaskiqMessage) -> None:
-        self._station = station
+    def __init__(self, worker: Worker, job: Job, message: TaskiqMessage, arrival: Arrival) -> None:
+        self._worker = worker
         self._job = job
         self._message = message
+        self._arrival = arrival
         self._retries = message.labels.get("_retries")
+        self._in_memory = isinstance(worker.broker, InMemoryBroker)
         self.args, self.kwargs = message.args, message.kwargs
-        self.queue, self.redelivers_after = station.queue, station.redelivers_after
-        self.expects_claim = PIPELINE_STEP not in message.labels
-        # post_execute is not called if a dependency's teardown or another hook raises.
-        running_task().add_done_callback(self._task_ended)
-
-    @property
-    def is_parked(self) -> bool:
-        return self._run is not None and self._run.parked
+        self.queue, self.redelivers_after = worker.queue, worker.redelivers_after
+        self.expects_sender = PIPELINE_STEP not in message.labels
+        self.is_gone = Results(worker.broker).has_finished
+        if isinstance(ack := getattr(arrival.message, "ack", None), ParkedAck):
+            self.parked_in, self.queue, self.message_id = (
+                ack.call.shard,
+                ack.call.queue,
+                ack.call.id,
+            )
 
     async def start(self, carried: Stamp | None) -> None:
-        message, broker = self._message, self._station.broker
+        """Raises Vanish unless the delivery is to go on to the other middlewares."""
+        message = self._message
         message.kwargs.pop(PASS, None)
-        self.stamp = stamp = carried or _stamp_on_arrival(message, bool(self.redelivers_after))
-        stamp.job_id, self.message_id = message.task_id, stamp.attempt
-        self.stay = STAY_IN_SLOT
-        if isinstance(broker, InMemoryBroker):
-            self.stay = 0 if broker.await_inplace and not stamp.times_blocked else None
+        stamp = carried or _stamp_on_arrival(message, self.redelivers_after is not None)
+        self.stamp, stamp.job_id = stamp, message.task_id
+        self.message_id = self.message_id or stamp.attempt
+        self._was_blocked = stamp.times_blocked > 0
         try:
-            self._job.complete(stamp, self.args, self.kwargs)
             self._run = Run(self._job, self)
-            self._settled = await self._run.start()
-            if not self._settled:
-                self._refuse(NoResultError())
-        except JobSkipped as error:
-            self._settled, self.skipped = True, error
-            self._refuse(error if PIPELINE_STEP in message.labels else NoResultError())
-            message.labels["retry_on_error"] = False
+            may_run = await self._run.start()
+        except Interrupted:
+            await self._step_out()
         except Exception as error:
-            self._settled = True
-            self._refuse(error)
+            await self._refuse(error)
+        else:
+            if not may_run:
+                await self._vanish("away", acknowledge=not self.parked_in)
+        self._state = "settled"
         # Whatever sends this message again, by whichever way, sends the next try.
-        message.labels[LABEL] = stamp.for_attempt(new_id()).dumps()
-        if self._job.is_sync and self.refusal is None and self._run and _uses_a_process_pool():
+        if self._job.rules:
+            message.labels[LABEL] = next_try(stamp).dumps()
+        else:
+            message.labels.pop(LABEL, None)
+        in_pool = self._job.is_sync and self._arrival.uses_a_process_pool
+        if in_pool and self._run is not None and self.refusal is None:
             message.kwargs[PASS] = write_pass(self._run.admission, self._run.token)
-
-    def stop(self) -> Exception:
-        """Called by the stand-in. A job that has ended is itself again for the other hooks."""
-        if self._settled:
-            self._message.task_name = self._job.name
-            del self._message.labels["ack_type"]
-            if self._ack_type is not None:
-                self._message.labels["ack_type"] = self._ack_type
-        assert self.refusal is not None
-        return self.refusal
 
     def note_send(self, message: BrokerMessage) -> None:
         if message.task_id == self._message.task_id:
@@ -121,72 +115,106 @@ class Pickup(Delivery):
 
     async def finish(self, result: TaskiqResult[Any]) -> None:
         self._message.kwargs.pop(PASS, None)
-        if self.skipped is not None:
-            result.error = self.skipped
         if self._run is not None:
-            due_in = self._scheduled_retry() if self._resent_in is None else self._resent_in
-            again = due_in is not None or not self._settled
-            for answer in self._run.end(again, due_in or 0, abandoned=result.is_err):
+            if self._resent_in is None:
+                self._resent_in = self._scheduled_retry()
+            for answer in self._run.end(self._outcome, abandoned=result.is_err):
                 await answer
-        if isinstance(self._station.broker, InMemoryBroker):  # the task may be the sender's own
-            running_task().remove_done_callback(self._task_ended)
-            if self._run is not None:
-                self._run.close(self._settled)
+
+    def close(self, ended: Literal["cleanly", "by an error", "by cancellation"]) -> None:
+        """The delivery is over. `finish` is not reached if a teardown or another hook raises."""
+        run, self._run = self._run, None  # a cycle for each job would keep the collector busy
+        if run is not None:
+            run.end(self._outcome, abandoned=True)
+            ran = self._state == "settled" and ended == "cleanly"
+            run.close(ran, interrupted=ended == "by cancellation" or self._state == "away")
+
+    def close_with(self, task: "asyncio.Task[Any]") -> None:
+        if task.cancelled():
+            self.close("by cancellation")
+        else:  # asking for the exception would keep asyncio from logging it
+            self.close("cleanly" if task._exception is None else "by an error")
 
     def pack(self, delay: float) -> bytes:
         self.stamp.parked = True
-        return self._as_message().message
+        return self._restamped()
 
     async def put_back(self, delay: float, parked: bool) -> bool:
-        if parked:
-            self._station.on_park(delay)
-            return True
-        if self.stay is None:
-            return False
-        self.stamp.parked = False
-        broker = self._station.broker
-        try:
-            if isinstance(broker, InMemoryBroker):
-                task = asyncio.create_task(broker.receiver.callback(self._as_message().message))
-                broker._running_tasks.add(task)
-                task.add_done_callback(broker._running_tasks.discard)
-            else:
-                await self._station.kick(self._as_message())
-        except Exception as error:
-            self._station.stuck.began(f"task {self.stamp.job_id!r} waits in its slot ({error!r})")
-            return False
-        self._station.stuck.ended()
-        return True
+        if parked and self._worker.inbox is not None:
+            self._worker.inbox.look_in(delay)
+        return parked
 
-    def _as_message(self) -> BrokerMessage:
-        return rewrite(self._station.broker, self._message, **{LABEL: self.stamp.dumps()})
+    async def in_slot(self, waiting: Awaitable[T]) -> T:
+        broker = self._worker.broker
+        if isinstance(broker, InMemoryBroker) and broker.await_inplace and not self._was_blocked:
+            waiting.close()  # type: ignore[attr-defined]
+            raise Interrupted  # this is its sender's task, which may be the very holder
+        async with self._worker.waiting_in_slot(self._arrival.receiver):
+            return await waiting
 
-    def _refuse(self, error: Exception) -> None:
-        self.refusal, labels = error, self._message.labels
-        if self._run is not None:
-            self._run.admission.refusal = error
-        self._message.task_name = STAND_IN
-        if not self._settled:
-            labels.pop(PIPELINE_STEP, None)  # or taskiq-pipelines fails the whole pipeline
-        self._ack_type = labels.get("ack_type")
-        labels["ack_type"] = "when_saved"  # there is no body to acknowledge it by hand
+    @property
+    def _outcome(self) -> Outcome:
+        if self._resent_in is not None:
+            return Queued(self._resent_in)
+        return "over" if self._state == "settled" else Queued()
+
+    async def _refuse(self, error: Exception) -> None:
+        message, skipped = self._message, isinstance(error, JobSkipped)
+        # A pipeline has to hear that its step will not run, and an unknown caller could not take
+        # a cancellation.
+        own_task = self._worker.listens or self._in_memory
+        if skipped and own_task and PIPELINE_STEP not in message.labels:
+            self._state = "settled"
+            for answer in self._run.end("over") if self._run else ():
+                await answer
+            await Results(self._worker.broker).store_failure(message, error)
+            await self._vanish("settled", acknowledge=True)
+        if skipped:
+            message.labels["retry_on_error"] = False
+        else:
+            log.error("task %r, id %r, fails: %s", message.task_name, message.task_id, error)
+        self.refusal = error
+        self._arrival.fail_if(_current_refusal)
+
+    async def _step_out(self) -> NoReturn:
+        """Leave the slot without having run, and without being lost."""
+        self._state, self.stamp.parked, worker = "away", False, self._worker
+        self.close("by cancellation")
+        if isinstance(worker.broker, InMemoryBroker):
+            internals.deliver_in_memory(worker.broker, self._restamped())
+        elif isinstance(self._arrival.message, bytes):
+            while not await worker.hand_back(self._restamped()):  # noqa: ASYNC110 - it is a retry
+                await asyncio.sleep(HAND_BACK_EVERY)
+        raise Vanish
+
+    async def _vanish(self, state: Literal["settled", "away"], acknowledge: bool) -> NoReturn:
+        self._state = state
+        if acknowledge:
+            await self._arrival.acknowledge()
+        self.close("cleanly")
+        raise Vanish
+
+    def _restamped(self) -> bytes:
+        return rewrite(self._worker.broker, self._message, **{LABEL: self.stamp.dumps()}).message
 
     def _scheduled_retry(self) -> float | None:
         """SmartRetryMiddleware with a schedule source sends nothing. It only counts the retry."""
         message = self._message
         if (retries := message.labels.get("_retries")) != self._retries:
-            for each in self._station.broker.middlewares:
+            for each in self._worker.broker.middlewares:
                 if isinstance(each, SmartRetryMiddleware) and each.schedule_source is not None:
                     return each.make_delay(message, int(retries or 0))
         return None
 
-    def _task_ended(self, task: "asyncio.Task[Any]") -> None:
-        if self._run is not None:
-            self._run.end(self._resent_in is not None, self._resent_in or 0, abandoned=True)
-            # Asking for the exception would keep asyncio from logging it.
-            ran = self._settled and not task.cancelled() and task._exception is None
-            self._run.close(ran, interrupted=task.cancelled())
-        self._run = None  # a cycle for each job would keep the collector busy
+
+def next_try(stamp: Stamp) -> Stamp:
+    stamp = stamp.for_attempt(new_id())
+    stamp.notes = {**stamp.notes, SENT_AT: round(time(), 1)}
+    return stamp
+
+
+def _current_refusal() -> Exception | None:
+    return pickup.refusal if (pickup := current_pickup.get()) is not None else None
 
 
 def _stamp_on_arrival(message: TaskiqMessage, may_be_a_copy: bool) -> Stamp:
@@ -195,31 +223,4 @@ def _stamp_on_arrival(message: TaskiqMessage, may_be_a_copy: bool) -> Stamp:
         (message.task_id, message.task_name, message.labels, message.args, message.kwargs)
     )
     attempt = blake2b(content.encode(), digest_size=12).hexdigest() if may_be_a_copy else new_id()
-    return Stamp(message.task_id, new_id(), "", "", attempt=attempt)
-
-
-def _uses_a_process_pool() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Receiver):
-        frame = frame.f_back
-    return frame is not None and isinstance(frame.f_locals["self"].executor, ProcessPoolExecutor)
-
-
-def add_stand_in(broker: AsyncBroker) -> None:
-    async def refuse() -> None:
-        pickup = current_pickup.get()
-        raise NoResultError if pickup is None else pickup.stop()
-
-    async def blocked(*, _: Any = TaskiqDepends(refuse)) -> None:  # noqa: B008
-        """Never runs."""
-
-    broker.register_task(blocked, task_name=STAND_IN)
-    if isinstance(broker, InMemoryBroker):  # its receiver was built before any task existed
-        broker.receiver._prepare_task(STAND_IN, blocked)
-    logging.getLogger("taskiq.receiver.receiver").addFilter(_is_not_about_a_refusal)
-
-
-def _is_not_about_a_refusal(record: logging.LogRecord) -> bool:
-    """Taskiq warns of each delivery that has no result. Blocks and skips have their own events."""
-    pickup = current_pickup.get() if record.funcName == "run_task" else None
-    return pickup is None or not isinstance(pickup.refusal, NoResultError | JobSkipped)
+    return Stamp(message.task_id, attempt, attempt=attempt)

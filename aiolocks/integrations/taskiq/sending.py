@@ -4,32 +4,32 @@ No hook can stop a send or see it fail, so the work is done around `broker.kick`
 whatever that raises, and builds the handle after `post_send`, so that is where the caller is told.
 """
 
-from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from time import time
 
-from taskiq import AsyncBroker, BrokerMessage, TaskiqMessage, TaskiqResult
+from taskiq import AsyncBroker, BrokerMessage, TaskiqMessage
 
 from ...errors import LockError
-from ...jobs.dispatch import Dispatch, Duplicate, stamp_for
+from ...jobs.dispatch import Dispatch, Dropped
 from ...jobs.holding import holding
+from ...jobs.pools import PASS
+from ...jobs.redelivery import SENT_AT
 from ...jobs.stamp import Stamp, new_id
-from ...jobs.threads import PASS
 from .messages import LABEL, PIPELINE_STEP, delay_of, read_stamp
-from .pickup import current_pickup
+from .pickup import current_pickup, next_try
+from .results import Results
 from .tasks import Tasks
-
-Kick = Callable[[BrokerMessage], Awaitable[None]]
+from .worker import Kick
 
 
 @dataclass(slots=True)
 class _Outgoing:
-    task_name: str
+    message: TaskiqMessage
     label: str | None
     dispatch: Dispatch | None
-    duplicate: Duplicate | None = None
+    dropped: Dropped | None = None
     error: LockError | None = None
 
 
@@ -41,6 +41,7 @@ class Sender:
     def __init__(self, broker: AsyncBroker, tasks: Tasks, kick: Kick, can_delay: bool) -> None:
         self._can_delay = can_delay
         self._broker = broker
+        self._results = Results(broker)
         self._tasks = tasks
         self._kick = kick
 
@@ -49,32 +50,34 @@ class Sender:
         carried = read_stamp(message)
         if carried is not None and carried.job_id == message.task_id:
             # A retry: its claim and its place are still those of the first dispatch.
-            message.labels[LABEL] = carried.for_attempt(new_id()).dumps()
+            message.labels[LABEL] = next_try(carried).dumps()
             _prepared.set(None)
             return
         message.labels.pop(LABEL, None)
-        dispatch = None
-        if (job := self._tasks.job(message.task_name)) is not None:
-            stamp = stamp_for(job, message.task_id, message.args, message.kwargs)
-            stamp.attempt = stamp.dispatch
-            if job.unique is not None and PIPELINE_STEP in message.labels:
-                stamp.granted = False  # dropped here, it would leave its pipeline waiting for ever
-            else:
-                dispatch = Dispatch(job, stamp, message.args, message.kwargs, delay_of(message))
+        job, dispatch, stamp = self._tasks.job(message.task_name), None, None
+        if job is None:  # the worker may know it to have rules, and must not take two sends for one
+            stamp = Stamp(message.task_id, new_id())
+        elif job.rules:
+            dispatch = Dispatch(
+                *(job, message.task_id, message.args, message.kwargs),
                 # To SmartRetryMiddleware, the same label only means the delay before a retry.
-                dispatch.held_back = self._can_delay
+                delay=delay_of(message),
+                held_back=self._can_delay,
+                is_gone=self._results.has_finished,
+            )
+            stamp = dispatch.stamp
+            if stamp.granted and PIPELINE_STEP in message.labels:
+                # Dropped here, it would leave its pipeline waiting for ever. The worker claims it.
+                dispatch, stamp.granted = None, False
+        if stamp is not None:
+            stamp.attempt, stamp.notes[SENT_AT] = stamp.dispatch, round(time(), 1)
             message.labels[LABEL] = stamp.dumps()
-        elif self._broker.find_task(message.task_name) is None:
-            # The worker may know it to have locks, and must not take two sends for one.
-            message.labels[LABEL] = Stamp(
-                message.task_id, new_id(), "", "", attempt=new_id()
-            ).dumps()
-        _prepared.set(_Outgoing(message.task_name, message.labels.get(LABEL), dispatch))
+        _prepared.set(_Outgoing(message, message.labels.get(LABEL), dispatch))
 
     async def kick(self, message: BrokerMessage) -> None:
         outgoing = _prepared.get()
         _prepared.set(None)
-        expected = outgoing and (outgoing.task_name, outgoing.label)
+        expected = outgoing and (outgoing.message.task_name, outgoing.label)
         if outgoing is None or expected != (message.task_name, message.labels.get(LABEL)):
             outgoing = None
             await self._kick(message)
@@ -85,7 +88,9 @@ class Sender:
             outgoing = None
         else:
             try:
-                outgoing.duplicate = await self._send(outgoing, message)
+                # Where reading a result deletes it, two callers cannot share the first one's.
+                own_handle = not self._results.can_be_read_twice
+                outgoing.dropped = await self._send(outgoing, message, own_handle)
             except LockError as error:
                 outgoing.error = error
         _kicked.set(outgoing)
@@ -96,13 +101,19 @@ class Sender:
         _kicked.set(None)
         if outgoing.error is not None:
             raise outgoing.error
-        if (duplicate := outgoing.duplicate) is not None:
+        if outgoing.dropped is not None:
+            drop, error = outgoing.dropped
             # A scheduler that is raised at keeps a one-off schedule, and sends it again and again.
-            if duplicate.raises and not self._broker.is_scheduler_process:
-                raise duplicate.error
-            message.task_id = duplicate.holder_job_id or message.task_id
+            if drop.on_duplicate == "raise" and not self._broker.is_scheduler_process:
+                raise error
+            if self._results.can_be_read_twice:
+                message.task_id = error.holder_job_id or message.task_id
 
-    async def _send(self, outgoing: _Outgoing, message: BrokerMessage) -> Duplicate | None:
+    async def _send(
+        self, outgoing: _Outgoing, message: BrokerMessage, own_handle: bool
+    ) -> Dropped | None:
+        """With `own_handle`, a duplicate's result is stored, to say that it was skipped."""
+
         async def put() -> bool:
             await self._kick(message)
             return True
@@ -110,15 +121,12 @@ class Sender:
         if outgoing.dispatch is None:
             await put()
             return None
-        return await outgoing.dispatch.send(put)
+        dropped = await outgoing.dispatch.send(put)
+        if dropped and own_handle and dropped.error.holder_job_id != message.task_id:
+            await self._results.store_failure(outgoing.message, dropped.error)
+        return dropped
 
     async def _send_held(self, outgoing: _Outgoing, message: BrokerMessage) -> None:
-        if (duplicate := await self._send(outgoing, message)) is None:
-            return
-        if duplicate.holder_job_id != message.task_id:  # the caller has its own handle already
-            skipped: TaskiqResult[Any] = TaskiqResult(
-                is_err=True, return_value=None, execution_time=0, error=duplicate.error
-            )
-            await self._broker.result_backend.set_result(message.task_id, skipped)
-        if duplicate.raises:
-            raise duplicate.error
+        dropped = await self._send(outgoing, message, own_handle=True)
+        if dropped is not None and dropped.drop.on_duplicate == "raise":
+            raise dropped.error

@@ -1,11 +1,11 @@
-"""A broker's tasks, as jobs with rules."""
+"""A broker's tasks, as jobs."""
 
 from typing import Any
 
 from taskiq import AsyncBroker
 
-from ...jobs.keys import Parameters
-from ...jobs.rules import Job, Rules, rules_of
+from ...jobs.declaration import declaration_of
+from ...jobs.job import Job
 from ...leases.space import LockSpace
 
 
@@ -15,26 +15,35 @@ class Tasks:
     def __init__(self, broker: AsyncBroker, space: LockSpace) -> None:
         self._broker = broker
         self._space = space
-        self._seen: dict[str, tuple[Any, Job | None]] = {}
+        self._seen: dict[str, tuple[Any, Job]] = {}
+        self._registered = 0
+        space.catalogs.add(self)
 
     def job(self, name: str) -> Job | None:
+        """None if the broker has no such task. A job may have no rules."""
         if (task := self._broker.find_task(name)) is None:
             return None
         seen = self._seen.get(name)
         if seen is None or seen[0] is not task:
-            rules = rules_of(task.original_func)
-            job = Job(self._space, name, task.original_func, rules) if rules else None
-            seen = self._seen[name] = task, job
+            seen = self._seen[name] = task, Job(self._space, name, task.original_func)
         return seen[1]
 
-    def job_without_rules(self, name: str) -> Job:
-        """For a message that was parked before a deploy took its task's decorators off."""
-        return Job(self._space, name, _nothing, Rules(self._space, Parameters(_nothing), True))
+    def own_jobs(self) -> list[Job]:
+        """Raises if one is badly declared. A shared task may belong to another Locks."""
+        broker = self._broker
+        ours = [
+            name
+            for name, task in broker.get_all_tasks().items()
+            if name in broker.local_task_registry
+            or getattr(declaration_of(task.original_func), "space", None) is self._space
+        ]
+        return [job for name in ours if (job := self.job(name)) is not None]
 
-    def check_all(self) -> None:
-        for name in self._broker.local_task_registry:
-            self.job(name)
-
-
-async def _nothing() -> None:
-    pass
+    def register_new_jobs(self) -> None:
+        broker = self._broker
+        count = len(broker.local_task_registry) + len(broker.global_task_registry)
+        if count != self._registered:
+            self._registered = count
+            for name, task in broker.get_all_tasks().items():
+                if (declaration := declaration_of(task.original_func)) is not None:
+                    declaration.register(name)

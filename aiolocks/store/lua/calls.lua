@@ -7,7 +7,7 @@
 local notices = need('notices')
 local calls = { RETAKE_MS = 2000 }
 
-local REPLY_BYTES = 512 * 1024
+local REPLY_BYTES, SAMPLE_BYTES = 512 * 1024, 16 * 1024
 
 local served, reply_bytes, bodies_read = {}, 0, 1
 for _, queue in ipairs(SERVED) do
@@ -108,6 +108,17 @@ function calls.fetch(shard, queue, id)
     offer(shard, queue, id)
   end
   return exists
+end
+
+-- Returns { how many messages the queue has here, the body of the last one in hex }.
+function calls.peek(shard, queue)
+  local due_calls = shard .. 'calls:' .. queue
+  local id = redis.call('ZRANGE', due_calls, -1, -1)[1]
+  local body = id and select(5, calls.read_message(shard, id)) or ''
+  local hex = string.gsub(#body <= SAMPLE_BYTES and body or '', '.', function(byte)
+    return string.format('%02x', string.byte(byte))
+  end)
+  return { redis.call('ZCOUNT', due_calls, '-inf', '+inf'), hex }
 end
 
 -- Lets other workers take a call that this one has no slot for. Returns true.

@@ -1,6 +1,6 @@
 -- Claims of unique jobs: a record with one holder, the dispatch, and no line. The holder's
 -- `keeper` field is its owner, who answers for it now:
--- 'sending', 'queued', or the token of a running delivery.
+-- 'sending', 'queued', 'returned' (to its queue, by a worker), or the token of a running delivery.
 
 local claims = {}
 

@@ -1,4 +1,4 @@
-"""Sync bodies. They cannot be stopped, so their lock has to last as long as they do."""
+"""Sync bodies in thread and process pools. They cannot be stopped, so their leases outlast them."""
 
 import asyncio
 import json
@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from ..errors import LockUnavailable
 from ..leases import operator
-from ..leases.acquire import Acquisition
+from ..leases.acquire import Acquisition, no_limit
 from ..leases.hold import Hold
 from ..leases.request import Request
 from ..leases.space import LockSpace
 from ..leases.threads import Errand
 from .admission import Admission, admitted
-from .rules import Rules
+from .declaration import Declaration
 
 T = TypeVar("T")
 
@@ -26,24 +26,25 @@ PASS = "_aiolocks_pass"
 
 
 def write_pass(admission: Admission, name: str) -> str:
-    hold, admission.in_child = admission.hold, True
-    lease = hold and (hold.key, hold.token, hold.request.max_hold)
-    return json.dumps([name, lease])
+    admission.in_child = True
+    leases = [
+        (hold.key, hold.token, hold.request.max_hold, hold.request.former, hold.request.alias)
+        for hold in admission.leases
+    ]
+    return json.dumps([name, leases])
 
 
-def run_with_pass(rules: Rules, text: str, call: Callable[[], T]) -> T:
+def run_with_pass(declaration: Declaration, text: str, call: Callable[[], T]) -> T:
     """Run a body that a worker has sent to its process pool, and let it see when that ends."""
-    name, lease = json.loads(text)
-    admission = Admission(rules.overlap, rules.unique)
+    name, leases = json.loads(text)
+    space, admission = declaration.space, Admission(declaration)
     with (inside := threading.Lock()), ExitStack() as stack:
-        running = Errand(partial(_mark_running, rules.space, name), Hold.release, inside.locked)
+        running = Errand(partial(_mark_running, space, name), Hold.release, inside.locked)
         running.start()
         stack.callback(running.finish)
-        if lease:
-            following = Errand(
-                partial(_follow, rules.space, *lease), _stop_following, inside.locked
-            )
-            admission.hold = following.start()
+        for lease in leases:
+            following = Errand(partial(_follow, space, *lease), _stop_following, inside.locked)
+            admission.leases = [*admission.leases, following.start()]
             stack.callback(following.finish)
         stack.callback(admitted.reset, admitted.set(admission))
         return call()
@@ -70,12 +71,15 @@ async def _mark_running(space: LockSpace, name: str) -> Hold:
     # A body in another process holds this second lock while it runs, and checks its lease under it.
     key = f"sync-body:{name}"
     request = Request(key, space.layout.shard(key), space.ttl, silent=True)
-    return (await Acquisition(space, [request]).win(None))[0]
+    return (await Acquisition(space, [request]).win(no_limit))[0]
 
 
-async def _follow(space: LockSpace, key: str, token: str, max_hold: float | None) -> Hold:
+async def _follow(
+    space: LockSpace, key: str, token: str, max_hold: float | None, former: bool, alias: str
+) -> Hold:
     asked = monotonic()
-    hold = await operator.restore(space, key, token, max_hold, silent=True)  # the worker reports
+    terms = {"max_hold": max_hold, "former": former, "alias": alias}
+    hold = await operator.restore(space, key, token, silent=True, **terms)  # the worker reports
     hold.keep_alive(space.loop_state(), asked)
     return hold
 

@@ -1,0 +1,1 @@
+"""One file for each rule that a decorator can put on a job."""

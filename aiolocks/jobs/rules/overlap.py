@@ -1,0 +1,102 @@
+"""`without_overlapping`: at most `limit` runs at a time for each key, perhaps in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ...leases.loop_state import LoopState
+from ...leases.renewer import Heartbeat
+from ...leases.request import Request
+from ...leases.space import LockSpace
+from ...store.store import Answer, JobRef, Store, ms, result
+from ..dispatch import SEND_GRACE
+from ..keys import Parameters
+from ..rule import Arguments, Outcome, Permit, Rule, Send
+from ..stamp import Keys
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Overlap(Rule):
+    decorator, kind, phase = "without_overlapping", "lock", 30
+    has_lease = applies_to_direct_calls = True
+
+    limit: int
+    ttl: float | None
+    max_hold: float | None
+    order_timeout: float | None  # None if it is not ordered
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.order_timeout and (self.limit != 1 or self.when_busy.on_busy != "defer"):
+            raise ValueError('ordered=True needs limit=1 and on_busy="defer"')
+
+    def for_function(self, name: str, parameters: Parameters, others: Sequence[Rule]) -> Self:
+        if self.order_timeout and any(isinstance(o, Overlap) and o.order_timeout for o in others):
+            raise TypeError(f"{name} has ordered=True twice, and a job has only one ordered key")
+        return super().for_function(name, parameters, others)
+
+    @property
+    def needs_parking(self) -> bool:
+        return self.order_timeout is not None  # the first in line may be behind all the slots
+
+    needs_sender = needs_parking
+
+    def render(self, arguments: Arguments) -> list[str]:
+        if self.key is None:
+            return [arguments.job]
+        key = self.key.render(arguments.values)
+        return [key if self.shared else f"{arguments.job}:{key}"]
+
+    async def on_send(self, send: Send, keys: Keys) -> None:
+        if self.order_timeout and not (send.delay > 0 and send.held_back):
+            ref = send.ref | JobRef(order_timeout=ms(self.order_timeout))
+            send.permits.append(reservation := Reservation(send.loop_state, keys.current[0], ref))
+            await result(reservation.answer, keys.current[0])
+
+    def requests(
+        self, space: LockSpace, keys: Keys, arguments: Callable[[], Arguments], ref: JobRef
+    ) -> list[Request]:
+        requests: list[Request] = []
+        for key in keys.all:
+            # Its place was taken under the key that it was sent with, so only that one has order.
+            ordered = self.order_timeout and not requests and "job_id" in ref
+            requests.append(
+                Request(
+                    key,
+                    space.layout.shard(key),
+                    self.ttl or space.ttl,
+                    self.limit,
+                    self.when_busy.on_busy == "defer",
+                    self.max_hold,
+                    ref | JobRef(order_timeout=ms(self.order_timeout or 0)) if ordered else ref,
+                    former=key in keys.former,
+                )
+            )
+        return requests
+
+    def abandon(self, store: Store, keys: Keys, dispatch: str, vanished: bool) -> None:
+        for key in keys.all:
+            store.dismiss(store.layout.shard(key), key, dispatch, "gone" if vanished else "left")
+
+    @classmethod
+    def clear(cls, store: Store, keys: Keys, dispatch: str) -> None:
+        for key in keys.all:
+            store.dismiss(store.layout.shard(key), key, dispatch, "left")
+
+
+class Reservation(Permit):
+    """The place in line of an ordered job, while the job is being sent."""
+
+    def __init__(self, loop_state: LoopState, key: str, ref: JobRef) -> None:
+        self._store = store = loop_state.store
+        self._place = (store.layout.shard(key), key, ref["id"])
+        self.answer = store.reserve(self._place[0], key, ref, SEND_GRACE)
+        self._heartbeat = Heartbeat(
+            loop_state.renewer, SEND_GRACE, lambda: store.expect(*self._place, SEND_GRACE)
+        )
+
+    def end(self, outcome: Outcome) -> Answer[Any]:
+        self._heartbeat.stop()
+        if outcome == "over":
+            return self._store.release(*self._place, waiter_id=self._place[2])
+        return self._store.expect(*self._place, 0)
