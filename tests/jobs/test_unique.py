@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 from contextvars import Context
 
 import pytest
@@ -8,7 +9,7 @@ from aiolocks.jobs.rule import warn_of_missing_sender
 from testbed.processes import until
 
 from ..conftest import Events
-from ..helpers import cancel, held, is_free, names, take, waiting
+from ..helpers import Overlaps, cancel, held, is_free, names, take, waiting
 
 
 async def is_duplicate(app, events, job, *args):
@@ -362,3 +363,128 @@ async def test_dispatch_with_redis_unreachable_sends_nothing(make_app, make_lock
     assert server.client.keys() == []
     assert await app.call(job) == "called"  # a direct call ignores unique
     proxy.come_back()
+
+
+@pytest.mark.parametrize("first_send", ["succeeds", "fails"])
+async def test_a_duplicate_waits_for_a_send_in_progress(app, locks, events, first_send):
+    sending, go_on = asyncio.Event(), asyncio.Event()
+
+    @app.job(locks.unique("k", on_duplicate="existing"))
+    async def job(n: int):
+        return n
+
+    async def instead(send):
+        if not sending.is_set():
+            sending.set()
+            await go_on.wait()
+            if first_send == "fails":
+                raise OSError("the broker is down")
+        return await send()
+
+    app.intercept_sends(instead)
+    first = asyncio.create_task(app.send(job, 1))
+    await sending.wait()
+    second = asyncio.create_task(app.send(job, 2))
+    assert not (await asyncio.wait([second], timeout=0.2))[0]
+    go_on.set()
+    await asyncio.gather(first, return_exceptions=True)
+    handle = await second
+    if app.name == "arq":
+        assert await handle.info() is not None
+    await app.start_worker()
+    assert await app.result(handle) == {"succeeds": 1, "fails": 2}[first_send]
+
+
+async def test_copies_from_lapsed_claims_run_one_at_a_time(app, locks, events):
+    overlaps, handles = Overlaps(), []
+
+    @app.job(locks.unique("k", unique_for=0.05))
+    async def job():
+        await overlaps.visit(seconds=0.05)
+
+    for _ in range(4):
+        handles.append(await app.send(job))
+        await until(lambda: is_free(locks, "unique:job:k"))
+    await app.start_worker()
+    await asyncio.gather(*map(app.result, handles))
+    assert overlaps.most[None] == 1 and not events.named("acquired")
+
+
+async def test_a_successor_waits_for_the_job_that_handed_its_claim_on(app, locks, events):
+    steps = []
+
+    @app.job(locks.unique("k"))
+    async def job(n: int):
+        if n == 0:
+            await app.send(job, 1)
+            await events.wait("deferred")
+        steps.append(n)
+
+    await app.start_worker()
+    await app.send(job, 0)
+    await until(lambda: len(steps) == 2)
+    assert steps == [0, 1]
+
+
+async def test_a_skip_names_the_job_that_has_the_claim(app, locks):
+    @app.job(locks.unique("k", on_duplicate="raise"))
+    async def job():
+        pass
+
+    first = await app.send(job)
+    with pytest.raises(JobSkipped) as caught:
+        await app.send(job)
+    assert pickle.loads(pickle.dumps(caught.value)).holder_job_id == app.id_of(first)
+    await locks.force_release("unique:job:k")
+
+
+async def test_a_claim_whose_job_ran_without_the_middleware_is_taken_over(make_app, locks):
+    app, bare = make_app(), make_app(middleware=False)
+
+    async def job(n: int):
+        return n
+
+    guarded = app.job(locks.unique("k"))(job)
+    bare.job()(job)
+    first = await app.send(guarded, 1)
+    await bare.start_worker()
+    assert await app.result(first) == 1
+    await bare.stop_workers()
+    second = await app.send(guarded, 2)
+    await app.start_worker()
+    assert await app.result(second) == 2
+
+
+async def test_each_click_gets_an_answer_where_reading_a_result_deletes_it(app, locks):
+    if app.name == "arq":
+        pytest.skip("ARQ's results can always be read again")
+    app.broker.result_backend.keep_results = False
+
+    @app.job(locks.unique("k"))
+    async def job():
+        return "ran"
+
+    first, second = await app.send(job), await app.send(job)
+    await app.start_worker()
+    assert await app.result(first) == "ran"
+    with pytest.raises(JobSkipped, match=app.id_of(first)):
+        await app.result(second)
+
+
+async def test_a_tick_admits_one_job_however_late_in_it_the_second_comes(
+    app, locks, events, server, monkeypatch
+):
+    @app.job(locks.unique(until="tick", unique_for=60))
+    async def job():
+        pass
+
+    await app.start_worker()
+    dropped = []
+    for second in (0, 56, 59.9, 60, 116, 56):  # the last sender's clock lags
+        monkeypatch.setattr("aiolocks.jobs.dispatch.time", lambda s=second: 60 * 30_000_000 + s)
+        dropped.append(await is_duplicate(app, events, job))
+    assert dropped == [False, True, True, False, True, True]
+    await until(lambda: app.pickups == 2)
+    await app.stop_workers()
+    for name in await names(locks):
+        await locks.force_release(name)
