@@ -208,9 +208,9 @@ class Rule(ABC):
         self.clear(store, keys, dispatch)
 
     @classmethod
-    @abstractmethod
     def clear(cls, store: Store, keys: Keys, dispatch: str) -> None:
         """Free all that a rule of this kind keeps for a dispatch."""
+        return None
 
 
 @cache
