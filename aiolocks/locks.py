@@ -154,7 +154,7 @@ class Locks:
         shared: bool = False,
         on_duplicate: OnDuplicate = "skip",
     ) -> Callable[[F], F]:
-        """Drop a dispatch of this job while another with the same key has not `until` yet.
+        """Drop a dispatch of this job while another with the same key has the claim.
 
         With no `key`, all the arguments are the key. `unique_for` bounds how long a queued job
         keeps duplicates out, and with `until="expired"` it is the whole cooldown. With

@@ -54,7 +54,8 @@ class Inbox:
     def queue_is_overdue(self) -> bool:
         """Called jobs get the free slots first, but the queue is not passed over for long.
 
-        A lone hot key is let be: it could wait as long as a slow job lasts for another slot.
+        With only one call waiting the queue gets no turn: if a slow job took that slot, the call's
+        key would stand still for as long as the job lasts.
         """
         return len(self._calls) > 1 and monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
 

@@ -1,6 +1,7 @@
 """A function with rules, under one name that a queue knows it by."""
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from .declaration import Declaration, declaration_of
 from .keys import Parameters
 from .rule import Arguments, Rule
 from .stamp import Keys, Stamp
+
+log = logging.getLogger("aiolocks")
 
 
 class Applied(NamedTuple):
@@ -62,10 +65,18 @@ class Job:
         fingerprints, applied = self._fingerprints_for(self.declaration.name), []
         for rule, fingerprint in zip(self.rules, fingerprints, strict=True):
             if (keys := stamp.rules.get(fingerprint)) is None:
-                current = render(rule, arguments())
                 outdated = self._outdated(stamp, fingerprints)
                 before = next((n for n in outdated if stamp.rules[n].kind == rule.kind), None)
-                sent = stamp.rules.pop(before).all if before else []
+                sent = stamp.rules[before].all if before else []
+                try:
+                    current = render(rule, arguments())
+                except Exception as error:
+                    if not sent:
+                        raise
+                    text = "job %r runs under the key %r alone, as its new one cannot be made: %r"
+                    log.warning(text, stamp.job_id, sent[0], error)
+                    current = sent
+                stamp.rules.pop(before or "", None)
                 former = [key for key in sent if key not in current]
                 keys = stamp.rules[fingerprint] = Keys(rule.kind, current, former)
             applied.append(Applied(rule, keys))

@@ -71,7 +71,7 @@ class Parking:
         if await result(self._store.park(request.shard, request.key, *place), request.key):
             acquisition.step_aside()
             self.parked = True
-        elif self.parked:  # it was granted the key after its message had gone, so call that back
+        elif self.parked:  # the key came free between the two steps, so make the message due now
             self._store.share(self._home, delivery.queue, delivery.message_id)
         return self.parked
 

@@ -42,8 +42,8 @@ class Marker:
     def finish(self, ran: bool, dealt_with: bool) -> Answer[bool] | None:
         """If the message `ran`, no copy of it has to.
 
-        A parked message that was `dealt_with` but never acknowledged fares as it would have in its
-        broker: it comes again much later, or never.
+        A parked message that was `dealt_with` but never acknowledged is hidden for as long as its
+        broker would take to redeliver it, or is deleted if that broker never would.
         """
         if self._heartbeat is None:
             return None

@@ -146,12 +146,14 @@ class Rule(ABC):
 
     # What the rest of the library has to know of it.
     keeps_fields_apart: ClassVar[bool] = False  # different values never render as one key
+    drops_duplicates: ClassVar[bool] = False  # a job has one such rule at most
     has_lease: ClassVar[bool] = False  # the body runs under a lease, and is stopped at its loss
     applies_to_direct_calls: ClassVar[bool] = False
-    can_block: ClassVar[bool] = True  # in the ordinary run of things
+    can_block: ClassVar[bool] = True  # often enough that a worker has to be able to park it
 
     def __init_subclass__(cls) -> None:
-        Rule.by_kind[cls.kind] = cls
+        if Rule.by_kind.setdefault(cls.kind, cls) is not cls:
+            raise TypeError(f"two rules are of the kind {cls.kind!r}")
 
     def __post_init__(self) -> None:
         spec = self.spec

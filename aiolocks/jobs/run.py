@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import LockUnavailable
-from ..leases.acquire import Acquisition
+from ..leases.acquire import Acquisition, leave_lines
 from ..leases.hold import Hold
 from ..leases.scope import Scope, innermost, running_task
 from ..store.store import Answer, JobRef
@@ -41,7 +41,11 @@ class Run:
         for rule in job.rules:
             if rule.needs_sender and delivery.expects_sender and not stamp.first_key(rule.kind):
                 warn_of_missing_sender(job.name, rule.decorator)
-        self._rules = job.apply(stamp, self._arguments)
+        try:
+            self._rules = job.apply(stamp, self._arguments)
+        except Exception:
+            abandon(job, stamp)
+            raise
         home = delivery.parked_in or job.space.layout.shard(_home_key(stamp))
         job.clear_removed_rules(stamp, loop_state.store)
         self.parking = Parking(loop_state, delivery, self.ref, home, self.token)
@@ -127,11 +131,14 @@ class Run:
     async def _obey(self, verdict: Wait | Drop) -> Wait | Drop:
         if isinstance(verdict, Wait):
             verdict = self._count_block(verdict, f"{verdict.key!r} is {verdict.reason}")
+            if self.stamp.standing.line:  # it may have been called, and others can use its turn
+                requests = gather_requests(self.space, self._rules, self._arguments, self.ref)
+                leave_lines(self.space, list(requests))
             await self.parking.stand_by(verdict)
         return verdict
 
     def _count_block(self, wait: Wait, cause: str) -> Wait:
-        """For a wait in no line, the rule that is in the greatest hurry decides."""
+        """For a wait in no line, the rule with the shortest max_wait decides."""
         policies = [rule.when_busy for rule, _ in self._rules if rule.can_block] or [WhenBusy()]
         policy = min(policies, key=lambda each: (each.max_wait is None, each.max_wait or 0))
         return self.parking.count_block(wait, policy, cause)
@@ -184,6 +191,6 @@ def _ref(job: Job, delivery: Delivery) -> JobRef:
 
 
 def _home_key(stamp: Stamp) -> str:
-    """The same for every copy of a message, and most often the key that blocks it."""
+    """The key whose shard keeps the job's message. Every copy of the message gives the same."""
     others = (key for keys in stamp.rules.values() for key in keys.all)
     return stamp.first_key("lock") or next(others, stamp.dispatch)

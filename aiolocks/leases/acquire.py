@@ -97,7 +97,7 @@ class Acquisition:
         if self.waiter is not None:
             answers += self.waiter.leave(keep_place)
         if self._standing.moves >= KEEP_ROOM_AFTER and not keep_place:
-            answers += self._leave_lines(self._requests)
+            answers += leave_lines(self._space, self._requests)
         return answers
 
     async def win(self, max_wait: Callable[[Request], float]) -> list[Hold]:
@@ -132,13 +132,13 @@ class Acquisition:
         index = self._requests.index(request)
         if standing.line not in ("", request.name):
             standing.moves += 1
-            self._leave_lines(self._requests[index + 1 :])
+            leave_lines(self._space, self._requests[index + 1 :])
         standing.ticket, standing.line = standing.ticket or waiter.ticket, request.name
         if standing.moves >= KEEP_ROOM_AFTER and request.joins_line:
             seconds = KEEP_ROOM_FOR * 2 ** min((standing.moves - KEEP_ROOM_AFTER) // 2, 12)
             for earlier in self._requests[:index]:
                 if not earlier.ordered:  # which keeps its place anyway
-                    self._holds.pop(earlier).keep_room(standing.ticket, seconds)
+                    self._holds.pop(earlier).keep_room(seconds)
         self._give_back(keep_place=True)
 
     def _give_back(self, keep_place: bool) -> list[Answer[bool]]:
@@ -146,6 +146,8 @@ class Acquisition:
         self._holds.clear()
         return answers
 
-    def _leave_lines(self, requests: Sequence[Request]) -> list[Answer[bool]]:
-        store = self._space.loop_state().store
-        return [store.dismiss(each.shard, each.key, each.waiter_id, "away") for each in requests]
+
+def leave_lines(space: LockSpace, requests: Sequence[Request]) -> list[Answer[bool]]:
+    """Give up any place or turn that an absent caller has there. An ordered place is kept."""
+    store = space.loop_state().store
+    return [store.dismiss(each.shard, each.key, each.waiter_id, "delayed") for each in requests]

@@ -134,11 +134,11 @@ class Hold:
             request.shard, self.key, self.token, request.waiter_id, keep_place, self.expires - now
         )
 
-    def keep_room(self, ticket: str, seconds: float) -> None:
+    def keep_room(self, seconds: float) -> None:
         """Give it back, but have its room kept for the same waiter for a while."""
         self.disown()
         request, store = self.request, self.space.loop_state().store
-        store.keep_room(request.shard, self.key, self.token, request.waiter_id, ticket, seconds)
+        store.keep_room(request.shard, self.key, self.token, request.waiter_id, seconds)
 
     def settle(self, was_held: bool | Failure | None) -> None:
         """Report how the hold ended."""

@@ -59,7 +59,8 @@ class Waiter:
         while True:
             if self._news == "nothing":
                 await self._sleep(min(self._sent + self._presence / 3, until))
-            # A fence below `as_of` was granted before our last `enter`, which found it expired.
+            # `as_of` was drawn by our last `enter`. A lower fence is from a grant before that,
+            # which `enter` found to have expired.
             granted = self._news == "granted" and self._fence > self.busy.as_of
             if granted and request.renewed and monotonic() < self._sent + request.ttl / 2:
                 return self._hold(self._fence)

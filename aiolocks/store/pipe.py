@@ -27,7 +27,7 @@ log = logging.getLogger("aiolocks")
 BATCH_SIZE = 50
 BATCH_BODY_BYTES = 512 * 1024
 BATCHES_IN_FLIGHT = 8
-# A call costs far more than an operation. So while each pass of the event loop takes this long,
+# A batch costs far more than an operation. So while each pass of the event loop takes this long,
 # which means that it has other work, a few operations wait up to GATHER_FOR for company.
 BUSY_PASS = 0.00006
 GATHER_FOR = 0.002
@@ -48,14 +48,14 @@ T = TypeVar("T")
 Answer = asyncio.Future[T | Failure]
 Decode = Callable[[Any], Any]
 
-# The call, its answer (the result or a Failure), when it was queued, how long it is still tried
-# after a Failure, its message body, and what turns its result into a record. A plain tuple, because
-# there is one for every operation.
+# Its name and arguments, its answer (the result or a Failure), when it was queued, how long it is
+# still tried after a Failure, its message body, and what turns its result into a record. A plain
+# tuple, because there is one for every operation.
 Operation = tuple[Sequence[Any], Answer[Any], float, float, bytes | None, Decode | None]
 
 
-class Owner(Protocol):
-    """What a pipe needs from the store that it works for."""
+class Link(Protocol):
+    """What a pipe needs from the link that it works for."""
 
     loop: asyncio.AbstractEventLoop
     receive: Callable[[list[list[Any]], Sequence[bytes]], None]
@@ -70,10 +70,10 @@ class Owner(Protocol):
 
 
 class Pipe:
-    def __init__(self, owner: Owner, *shards: str) -> None:
+    def __init__(self, link: Link, *shards: str) -> None:
         self.queued: list[Operation] = []
         self.task: asyncio.Task[None] | None = None
-        self._owner = owner
+        self._link = link
         self._shards = shards
         self._command = (b"EVALSHA", script.digest(), b"%d" % len(shards), *map(str.encode, shards))
         self._in_flight: deque[list[Operation]] = deque()
@@ -89,8 +89,8 @@ class Pipe:
     def start(self) -> None:
         """Make sure that what is queued gets sent. The task lives only while there is work."""
         if self.task is None or self.task.done():
-            loop, self._passed_at = self._owner.loop, monotonic()
-            self.task = loop.create_task(self._run(), name="aiolocks sender", context=Context())
+            loop, self._passed_at = self._link.loop, monotonic()
+            self.task = loop.create_task(self._run(), name="aiolocks pipe", context=Context())
 
     async def leave_server(self) -> None:
         """Hang up. Whatever has no reply yet is sent again on the next connection."""
@@ -111,7 +111,7 @@ class Pipe:
             while self.queued:
                 try:
                     if self._connection is None:
-                        self._connection = await self._owner.connect(self._shards[0])
+                        self._connection = await self._link.connect(self._shards[0])
                     try:
                         await self._exchange(self._connection)
                     except TimeoutError:
@@ -121,7 +121,7 @@ class Pipe:
                         await self._disconnect()
                 except Exception as error:
                     await self._disconnect()
-                    await self._back_off(self._owner.failed(error))
+                    await self._back_off(self._link.failed(error))
         except asyncio.CancelledError:
             # A closing loop cancels every task at once, and the others still have locks to release.
             await self._disconnect()
@@ -155,7 +155,7 @@ class Pipe:
     def _patience(self) -> float:
         if self._extra_patience and monotonic() > self._patient_until:
             self._extra_patience = 0.0
-        return self._owner.reply_timeout() + self._extra_patience
+        return self._link.reply_timeout() + self._extra_patience
 
     def _grow_patient(self) -> None:
         self._extra_patience = min(self._extra_patience + PATIENCE_STEP, MOST_EXTRA_PATIENCE)
@@ -179,7 +179,7 @@ class Pipe:
                 bodies.append(body)
                 if sum(map(len, bodies)) >= BATCH_BODY_BYTES:
                     del batch[index + 1 :]
-        header = self._owner.header()
+        header = self._link.header()
         try:
             request = _encode([*header, [each[0] for each in batch]])
         except _ENCODING_ERRORS:
@@ -193,30 +193,30 @@ class Pipe:
         return (*self._command, request.encode(errors="replace"), *bodies)
 
     def _answer(self, reply: list[bytes]) -> None:
-        (results, notes), _ = _decode(reply[0].decode(errors="replace"))
-        for (call, answer, _, _, _, decode), result in zip(
+        (results, notices), _ = _decode(reply[0].decode(errors="replace"))
+        for (words, answer, _, _, _, decode), result in zip(
             self._in_flight[0], results, strict=True
         ):
             # The script refused this operation, and ran the others. (An empty list is `{}` too.)
             if type(result) is dict and result:
-                result = self._owner.refused(result["error"])
+                result = self._link.refused(result["error"])
             elif decode is not None:
                 try:
                     result = decode(result)
                 except Exception as error:
-                    reason = f"the reply to {call[0]} cannot be read ({error!r})"
+                    reason = f"the reply to {words[0]} cannot be read ({error!r})"
                     result = Failure(reason, permanent=True)
             if not answer.done():
                 answer.set_result(result)
         self._in_flight.popleft()
-        if notes:
+        if notices:
             try:
-                self._owner.receive(notes, reply)
+                self._link.receive(notices, reply)
             except Exception:
                 log.exception("could not act on a notice from Redis")
         if self._failures:
             self._failures = 0
-            self._owner.recovered(self)
+            self._link.recovered(self)
 
     async def _disconnect(self) -> None:
         # Every operation is safe to repeat, so whatever has no reply yet is sent again.
@@ -228,10 +228,10 @@ class Pipe:
         self._failures += 1
         # The first failure is often only an idle connection that the server has closed.
         if self._failures > 1 or failure.permanent:
-            self._owner.keeps_failing(self, failure)
+            self._link.keeps_failing(self, failure)
             self._give_up(failure)
             pause = 0.005 * 2 ** min(self._failures, 10)
-            await asyncio.sleep(min(pause, self._owner.reply_timeout() / 6))
+            await asyncio.sleep(min(pause, self._link.reply_timeout() / 6))
 
     def _give_up(self, failure: Failure) -> None:
         now, kept = monotonic(), []
@@ -249,12 +249,12 @@ def _fail_the_unsendable(batch: list[Operation]) -> list[Operation]:
     """Returns the others."""
     sendable = []
     for operation in batch:
-        call, answer, *_ = operation
+        words, answer, *_ = operation
         try:
-            _encode([[call]])  # as deeply nested as in a request
+            _encode([[words]])  # as deeply nested as in a request
         except _ENCODING_ERRORS as error:
             if not answer.done():
-                reason = f"{call[0]} cannot be sent to Redis ({error})"
+                reason = f"{words[0]} cannot be sent to Redis ({error})"
                 answer.set_result(Failure(reason, permanent=True, own=True))
         else:
             sendable.append(operation)

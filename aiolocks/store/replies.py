@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ..snapshot import Holder
 
-WaiterState = Literal["sending", "queued", "present", "parked", "called", "away", "running"]
+WaiterState = Literal["sending", "queued", "present", "parked", "called", "running"]
 MessageState = Literal["first", "copy", "finished"]
 
 # The owner of a claim, if it is not the token of a running pick-up: its sender, its queue before

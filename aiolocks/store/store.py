@@ -18,7 +18,7 @@ from .servers import Servers
 
 T = TypeVar("T")
 
-Absence = Literal["away", "gone", "left"]  # places.dismiss says what each means
+Absence = Literal["delayed", "gone", "left"]  # places.dismiss says what each means
 
 CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
 
@@ -137,9 +137,9 @@ class Store:
         return self._clean_up("places.expect", shard, key, waiter_id, ms(grace) or False)
 
     def keep_room(
-        self, shard: str, key: str, token: str, waiter_id: str, ticket: str, seconds: float
+        self, shard: str, key: str, token: str, waiter_id: str, seconds: float
     ) -> Answer[bool]:
-        return self._clean_up("places.keep_room", shard, key, token, waiter_id, ticket, ms(seconds))
+        return self._clean_up("places.keep_room", shard, key, token, waiter_id, ms(seconds))
 
     def dismiss(self, shard: str, key: str, waiter_id: str, why: Absence) -> Answer[bool]:
         return self._submit(("places.dismiss", shard, key, waiter_id, why))

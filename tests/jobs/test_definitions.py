@@ -176,3 +176,32 @@ async def test_parking_a_job_again_keeps_what_its_stamp_has_from_a_later_version
     await app.result(handle)
     *_, notes, tail = json.loads(seen[-1])
     assert (notes["new"], tail) == (1, "newer")
+
+
+async def test_a_job_whose_new_key_cannot_be_made_runs_under_its_old_one(make_app, locks, caplog):
+    old, new = make_app(), make_app()
+
+    async def job(data: dict):
+        return current_lease().key
+
+    sent = old.job(locks.without_overlapping("{data[a]}", ordered=True))(job)
+    new.job(locks.without_overlapping("{data[b]}", ordered=True))(job)
+    handle = await old.send(sent, {"a": 1})
+    await new.start_worker()
+    assert await new.result(handle) == "job:1" and "cannot be made" in caplog.text
+
+
+async def test_a_job_that_fails_for_want_of_a_key_gives_up_its_place(make_app, locks):
+    old, new = make_app(), make_app()
+
+    async def job(data: dict):
+        pytest.fail("ran without its claim")
+
+    ordered = locks.without_overlapping("k", shared=True, ordered=True)
+    sent = old.job(ordered)(job)
+    new.job(ordered, locks.unique("{data[b]}"))(job)
+    handle = await old.send(sent, {"a": 1})
+    await new.start_worker()
+    with pytest.raises(ValueError, match="cannot read"):
+        await new.result(handle)
+    await until(lambda: is_free(locks, "k"), timeout=5)

@@ -25,14 +25,15 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05  # between looks at a send that is in p
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unique(Rule):
     decorator, kind, phase = "unique", "claim", 10
-    keeps_fields_apart, can_block = True, False
+    keeps_fields_apart = drops_duplicates = True
+    can_block = False
 
     until: Until
     unique_for: float
     on_duplicate: OnDuplicate
 
     def for_function(self, name: str, parameters: Parameters, others: Sequence[Rule]) -> Self:
-        if twin := next((each for each in others if each.phase == self.phase), None):
+        if twin := next((each for each in others if each.drops_duplicates), None):
             raise TypeError(f"{name} has {twin.decorator} already, and cannot be unique twice")
         return super().for_function(name, parameters, others)
 

@@ -89,8 +89,6 @@ local function end_missed_turns(lock)
       local waiter = waiters.read(lock, table.remove(turns, index).id)
       if waiter and waiter.lane == waiters.ORDERED then
         line.overtake(lock, waiter)
-      elseif waiter and waiter.away then
-        waiters.remove(lock, waiter)
       elseif waiter then
         waiters.stand(lock, waiter)
         missed = true
@@ -157,7 +155,7 @@ end
 
 function line.save(lock)
   local state, index = lock.line, lock.shard .. 'due'
-  if redis.call('EXISTS', waiters.key(lock)) == 0 then
+  if not state.turns[1] and redis.call('EXISTS', waiters.key(lock)) == 0 then
     lock.line = nil
     if state.due then
       pcall(write, 'ZREM', index, lock.key)

@@ -50,23 +50,23 @@ function places.expect(shard, key, id, grace)
   return true
 end
 
--- Turns the token's lease into a turn of `ms` for the waiter `id`, which has gone to wait for
--- another key. Returns true.
-function places.keep_room(shard, key, token, id, ticket, ms)
+-- Turns the token's lease into a turn of `ms` for the caller `id`, which has gone to wait for
+-- another key. It has no waiter here meanwhile, so the turn simply lapses. Returns true.
+function places.keep_room(shard, key, token, id, ms)
   local lock = open_record(shard, LOCK, key)
   local holder = find_holder(lock, token)
   if holder then
     waiters.open_line(lock, waiters.HERE)
     drop_holder(lock, token)
-    waiters.begin_turn(lock, waiters.go_elsewhere(lock, id, tonumber(ticket), holder), NOW + ms)
+    waiters.begin_turn(lock, { id = id, limit = holder.limit }, NOW + ms)
   end
   return true
 end
 
 -- Takes an absent waiter out of the line. Returns true. `why` is one of
---   'away'   it comes back with its ticket, so only an ordered one needs to keep its place
---   'gone'   it never will, and an ordered one is reported as overtaken
---   'left'   it has no more use for this key
+--   'delayed'  it comes back with its ticket, so only an ordered one needs to keep its place
+--   'gone'     it never will, and an ordered one is reported as overtaken
+--   'left'     it has no more use for this key
 function places.dismiss(shard, key, id, why)
   local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
@@ -76,6 +76,8 @@ function places.dismiss(shard, key, id, why)
     end
   elseif waiter and not (waiter.token or waiters.is_running(lock, waiter)) then
     waiters.remove(lock, waiter)
+  elseif lock.line and not waiter then
+    waiters.end_turn(lock, id)
   end
   line.admit(lock)
   return true

@@ -11,7 +11,7 @@
 --   turns    { id, limit, deadline } for each absent waiter that room is being kept for
 --   limits   job name -> the limit that it last came with
 --   due      its time in the index of due keys
---   brief    whether the last hold was
+--   brief    whether the last hold was short
 --
 -- Every waiter has `id`, `lane`, `ticket` and `limit`, and a job also `job` and `job_id`. Its state
 -- follows from its other fields, and only the functions under "Transitions" change those:
@@ -22,7 +22,6 @@
 --   present  a task that waits, and can be granted       token, deadline, ttl      arrive
 --   parked   a job that has left its worker slot         queue, message or note    park, depart
 --   called   an absent job that has been sent for        called                    mark_called
---   away     waiting for another key, with a turn here   away                      go_elsewhere
 --   running  an ordered job that holds the lock          holder (its token)        start
 --
 --   sending -> queued -> present -> running -> gone, or queued again for a retry
@@ -72,7 +71,6 @@ function waiters.state(lock, waiter)
   return waiter.token and 'present'
     or waiters.is_running(lock, waiter) and 'running'
     or waiter.sending and 'sending'
-    or waiter.away and 'away'
     or waiter.called and 'called'
     or (waiter.message or waiter.note) and 'parked'
     or 'queued'
@@ -174,7 +172,7 @@ function waiters.arrive(lock, waiter, token, ttl, limit, presence, job)
   waiter.lane, waiter.token, waiter.deadline, waiter.process = lane, token, NOW + presence, PROCESS
   waiter.ttl, waiter.limit, waiter.patience = ttl, limit, job.order_timeout
   waiter.job, waiter.job_id = job.name, job.job_id
-  waiter.sending, waiter.note, waiter.called, waiter.away = nil, nil, nil, nil
+  waiter.sending, waiter.note, waiter.called = nil, nil, nil
   if lane == waiters.ORDERED and job.stays_queued then
     waiter.queue = job.queue -- so that it can be called between tries
   elseif not waiter.message then
@@ -198,15 +196,6 @@ function waiters.depart(lock, waiter)
   waiter.holder = waiters.is_running(lock, waiter) and waiter.holder or waiter.token
   waiter.token = nil
   save(lock, waiter)
-end
-
-function waiters.go_elsewhere(lock, id, ticket, holder)
-  local waiter = {
-    id = id, lane = waiters.HERE, ticket = ticket, limit = holder.limit, away = true,
-    job = holder.job, job_id = holder.job_id, process = holder.process,
-  }
-  save(lock, waiter)
-  return waiter
 end
 
 function waiters.mark_called(lock, waiter)
