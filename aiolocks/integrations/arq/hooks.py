@@ -22,7 +22,6 @@ from .waker import Waker
 class WorkerHooks:
     def __init__(self, locks: Locks, worker: RunningWorker, declared: Sequence[Entry]) -> None:
         """`declared` are the entries as the settings had them, before anybody else wrapped them."""
-        self.is_prepared = False
         self._locks = locks
         self._space = space = space_of(locks)
         self._worker = worker
@@ -36,14 +35,15 @@ class WorkerHooks:
         self._loads = worker.deserializer or pickle.loads
         if self._jobs:
             self._check_serializers()
-        queues = Queues(worker.pool)
-        self._facts = WorkerFacts(worker, queues, Waker(space, queues, worker), self._dumps)
         worker.install(self, {name: _body(worker.entries[name].coroutine) for name in self._jobs})
         worker_log.addFilter(_is_not_a_skip)
 
     def prepare(self) -> None:
         """A worker can be run more than once, and this is called each time."""
-        self.is_prepared, worker = True, self._worker
+        worker = self._worker
+        worker.keep_hooks_off_pool()
+        queues = Queues(worker.pool)
+        self._facts = WorkerFacts(worker, queues, Waker(self._space, queues, worker), self._dumps)
         worker.set_context("redis", Dispatcher(worker.pool, self._locks, functions=self._entries))
         if not worker.retries:  # a blocked job has not been tried, so it still has to come back
             worker.retry_only_if(lambda: bool((pickup := current_pickup.get()) and pickup.blocked))
@@ -71,6 +71,11 @@ class WorkerHooks:
                 job = Job(self._space, name)
             current_pickup.set(Pickup(self._facts, job, payload) if job else None)
         return payload
+
+    async def on_startup(self, ctx: dict[Any, Any]) -> None:
+        self.prepare()
+        await self._worker.call_own_hook("on_startup", ctx)
+        self.serve()
 
     async def on_job_start(self, ctx: dict[Any, Any]) -> None:
         if (pickup := current_pickup.get()) is not None:

@@ -19,6 +19,7 @@ Entry = Function | CronJob
 worker_log = logging.getLogger("arq.worker")
 
 _ATTACHED = "_aiolocks"
+_HOOKS = ("on_startup", "on_job_start", "on_job_end", "on_shutdown")
 
 # What each method of Worker has to use for our hooks to be called, and our changes to count.
 _USES = {
@@ -67,6 +68,7 @@ class Hooks(Protocol):
 
     def serialize(self, data: dict[str, Any]) -> bytes: ...
     def deserialize(self, data: bytes) -> Any: ...
+    async def on_startup(self, ctx: dict[Any, Any]) -> None: ...
     async def on_job_start(self, ctx: dict[Any, Any]) -> None: ...
     async def on_job_end(self, ctx: dict[Any, Any]) -> None: ...
     async def on_shutdown(self, ctx: dict[Any, Any]) -> None: ...
@@ -77,30 +79,37 @@ class RunningWorker:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self.pool: ArqRedis = worker.pool
         self.queue = worker.queue_name
         self.entries: dict[str, Entry] = dict(worker.functions)
         self.can_abort = worker.allow_abort_jobs
         self.expires_extra_ms = worker.expires_extra_ms
         self.serializer = worker.job_serializer
         self.deserializer = worker.job_deserializer
-        self._own_hooks: dict[str, Hook | None] = {
-            name: getattr(worker, name) for name in ("on_job_start", "on_job_end", "on_shutdown")
-        }
+        self._own_hooks: dict[str, Hook | None] = {name: getattr(worker, name) for name in _HOOKS}
 
-    @staticmethod
-    def calling() -> Worker | None:
-        """ARQ hands its worker to no hook."""
-        frame = frameworks.calling_frame(Worker, "main", "run_job")
-        return frame and frame.f_locals["self"]
+    @classmethod
+    def without_hooks(cls, method: str) -> "RunningWorker | None":
+        """The worker whose `method` is calling, unless it has our hooks. ARQ hands it to nobody."""
+        frame = frameworks.calling_frame(Worker, method)
+        worker = frame and frame.f_locals["self"]
+        return None if worker is None or hasattr(worker, _ATTACHED) else cls(worker)
 
-    @staticmethod
-    def hooks_of(worker: Worker) -> Any:
-        return getattr(worker, _ATTACHED, None)
+    @property
+    def pool(self) -> ArqRedis:
+        """A worker that is closed and run again makes another."""
+        return self._worker.pool
+
+    def keep_hooks_off_pool(self) -> None:
+        """A pool that the worker makes copies its serializers, and ours are for pick-ups alone."""
+        worker, pool = self._worker, self.pool
+        if pool.job_serializer == worker.job_serializer:
+            pool.job_serializer = self.serializer
+        if pool.job_deserializer == worker.job_deserializer:
+            pool.job_deserializer = self.deserializer
 
     def install(self, hooks: Hooks, bodies: dict[str, Any]) -> None:
         worker = self._worker
-        setattr(worker, _ATTACHED, hooks)
+        setattr(worker, _ATTACHED, True)
         worker.job_serializer, worker.job_deserializer = hooks.serialize, hooks.deserialize
         for name in self._own_hooks:
             setattr(worker, name, getattr(hooks, name))

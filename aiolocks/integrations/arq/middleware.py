@@ -47,29 +47,25 @@ class _Finder:
         jobs_among(space_of(locks), self._entries)  # so that a mistake fails at import
 
     async def on_startup(self, ctx: dict[Any, Any]) -> None:
-        hooks = self._hooks()
-        if hooks is not None:
-            hooks.prepare()
+        hooks = self._attach("main")
         if self._on_startup is not None:
             await self._on_startup(ctx)
         if hooks is not None:
             hooks.serve()
 
     def deserialize(self, data: bytes) -> Any:
-        if (hooks := self._hooks()) is None or hooks.is_prepared:
+        if (hooks := self._attach("run_job")) is None:
             return self._loads(data)
-        hooks.prepare()
         hooks.serve()
         return hooks.deserialize(data)
 
-    def _hooks(self) -> WorkerHooks | None:
-        if (worker := RunningWorker.calling()) is None:
+    def _attach(self, caller: str) -> WorkerHooks | None:
+        if (worker := RunningWorker.without_hooks(caller)) is None:
             return None
-        if (hooks := RunningWorker.hooks_of(worker)) is None:
-            running = RunningWorker(worker)
-            if running.deserializer == self.deserialize:
-                running.deserializer = self._loads
-            if running.pool.job_deserializer == self.deserialize:
-                running.pool.job_deserializer = self._loads
-            hooks = WorkerHooks(self._locks, running, self._entries)
-        return cast(WorkerHooks, hooks)
+        if worker.deserializer == self.deserialize:
+            worker.deserializer = self._loads
+        if worker.pool.job_deserializer == self.deserialize:
+            worker.pool.job_deserializer = self._loads
+        hooks = WorkerHooks(self._locks, worker, self._entries)
+        hooks.prepare()
+        return hooks
