@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
 from arq import ArqRedis, constants
@@ -44,7 +45,7 @@ _KEYS = {
 @cache
 def _stock_names(method: str) -> tuple[str, ...]:
     """From the module's code, since tracing libraries replace the methods themselves."""
-    module = Worker.__init__.__globals__["__spec__"]
+    module: Any = find_spec("arq.worker")
     code = module.loader.get_code(module.name)
     for name in ("Worker", method):
         code = next((c for c in code.co_consts if getattr(c, "co_name", "") == name), None)
