@@ -1,4 +1,4 @@
-"""`create_worker` can replace any setting after the middleware is applied, and run a worker twice."""
+"""`create_worker` can replace any setting, and a worker can be run twice."""
 
 import asyncio
 import pickle
@@ -137,3 +137,16 @@ async def test_a_worker_that_is_run_twice(app, server, events, overrides, closed
 
 class Parcel(dict):
     """Its class is part of its key only where pickle carries it."""
+
+
+async def test_a_worker_whose_jobs_have_no_rules_starts_nothing_of_ours(app):
+    @app.job()
+    async def job():
+        pass
+
+    await app.send(job)
+    worker, before = worker_with(app.entry(), burst=True), asyncio.all_tasks()
+    await worker.main()
+    left = asyncio.all_tasks() - before
+    await worker.close()
+    assert worker.jobs_complete == 1 and not left

@@ -49,8 +49,9 @@ class WorkerHooks:
             worker.retry_only_if(lambda: bool((pickup := current_pickup.get()) and pickup.blocked))
 
     def serve(self) -> None:
-        self._facts.waker.start()
-        self._worker.when_stopped(self._facts.waker.stop)
+        if self._jobs:  # or there is no reason to connect
+            self._facts.waker.start()
+            self._worker.when_stopped(self._facts.waker.stop)
 
     def serialize(self, data: dict[str, Any]) -> bytes:
         try:
