@@ -139,7 +139,7 @@ class Parcel(dict):
     """Its class is part of its key only where pickle carries it."""
 
 
-async def test_a_worker_whose_jobs_have_no_rules_starts_nothing_of_ours(app):
+async def test_a_burst_worker_whose_jobs_have_no_rules_starts_nothing_of_ours(app):
     @app.job()
     async def job():
         pass

@@ -49,7 +49,9 @@ class WorkerHooks:
             worker.retry_only_if(lambda: bool((pickup := current_pickup.get()) and pickup.blocked))
 
     def serve(self) -> None:
-        if self._jobs:  # or there is no reason to connect
+        # Even with no rules left, jobs may have been parked before a deploy took them off. A burst
+        # worker is often never closed, so it connects only if it has to.
+        if self._jobs or not self._worker.is_burst:
             self._facts.waker.start()
             self._worker.when_stopped(self._facts.waker.stop)
 

@@ -82,6 +82,7 @@ class RunningWorker:
         self._worker = worker
         self.queue = worker.queue_name
         self.entries: dict[str, Entry] = dict(worker.functions)
+        self.is_burst = worker.burst
         self.can_abort = worker.allow_abort_jobs
         self.expires_extra_ms = worker.expires_extra_ms
         self.serializer = worker.job_serializer

@@ -123,5 +123,5 @@ class Waker:
             state = await wake()
         if state in ("gone", "running") and self._inbox is not None:
             self._space.loop_state().store.dismiss(
-                call.shard, call.key, call.waiter_id, "gone" if state == "gone" else "away"
+                call.shard, call.key, call.waiter_id, "gone" if state == "gone" else "delayed"
             )
