@@ -4,9 +4,10 @@ import pytest
 from taskiq import Context, InMemoryBroker, TaskiqDepends, TaskiqEvents
 from taskiq.acks import AcknowledgeType
 from taskiq.brokers.shared_broker import AsyncSharedBroker
+from taskiq.exceptions import SharedBrokerListenError
 from taskiq.formatters.json_formatter import JSONFormatter
 from taskiq.serializers import MSGPackSerializer, PickleSerializer
-from taskiq_redis import PubSubBroker
+from taskiq_redis import PubSubBroker, RedisAsyncResultBackend
 
 from aiolocks import JobSkipped, LockBusy, LockError, Locks, current_lease
 from aiolocks.integrations.taskiq import LockMiddleware
@@ -345,3 +346,23 @@ async def test_what_cannot_be_safe_is_refused(app, locks, server):
 
     with pytest.raises(ValueError, match="another Locks"):
         await app.start_worker()
+
+
+async def test_the_shared_broker_still_says_that_it_cannot_listen(locks):
+    with pytest.raises(SharedBrokerListenError):
+        await AsyncSharedBroker().with_middlewares(LockMiddleware(locks)).listen()
+
+
+async def test_a_duplicate_keeps_its_own_handle_where_a_result_is_read_once(app, locks, server):
+    app.broker.with_result_backend(RedisAsyncResultBackend(server.url, keep_results=False))
+
+    @app.job(locks.unique())
+    async def job():
+        return "ran"
+
+    first, second = await job.kiq(), await job.kiq()
+    await app.start_worker()
+    with pytest.raises(JobSkipped) as skipped:
+        await app.result(second)
+    assert skipped.value.holder_job_id == first.task_id
+    assert await app.result(first) == "ran"

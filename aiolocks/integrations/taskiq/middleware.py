@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from taskiq import AsyncBroker, InMemoryBroker, TaskiqMessage, TaskiqMiddleware, TaskiqResult
+from taskiq.brokers.shared_broker import AsyncSharedBroker
 
 from ... import options
 from ...errors import LockError, LockUnavailable
@@ -72,7 +73,7 @@ class _Hooks(TaskiqMiddleware):
         broker.kick = self._sender.kick  # type: ignore[method-assign]
         if isinstance(broker, InMemoryBroker):
             internals.wrap_in_memory_deliveries(broker, self._apart_from_its_sender)
-        else:
+        elif not isinstance(broker, AsyncSharedBroker):  # which has nothing to listen to
             broker.listen = self._listen  # type: ignore[method-assign]
 
     async def startup(self) -> None:
