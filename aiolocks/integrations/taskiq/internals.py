@@ -33,18 +33,21 @@ class Vanish(asyncio.CancelledError):
 
 
 def check() -> None:
-    callback = inspect.unwrap(Receiver.callback).__code__
-    run_task = inspect.signature(Receiver.run_task).parameters
+    callback, run_task = _names_in(Receiver, "callback"), _names_in(Receiver, "run_task")
     found = {
-        "`message` in Receiver.callback": "message" in callback.co_varnames,
+        "`message` in Receiver.callback": "message" in callback,
         "`ack_controller` in Receiver.run_task": "ack_controller" in run_task,
     }
     for name in ("pre_execute", "run_task", "post_execute"):
-        found[f"{name} in Receiver.callback"] = name in callback.co_names
-    found["_running_tasks in InMemoryBroker"] = (
-        "_running_tasks" in InMemoryBroker.wait_all.__code__.co_names
-    )
+        found[f"{name} in Receiver.callback"] = name in callback
+    found["_running_tasks in InMemoryBroker"] = "_running_tasks" in _names_in(InMemoryBroker, "wait_all")
     frameworks.refuse_unless_known("taskiq", found)
+
+
+def _names_in(kind: type, method: str) -> set[str]:
+    """The variables and attributes that a method uses, or none if it is gone."""
+    code = getattr(inspect.unwrap(getattr(kind, method, object)), "__code__", None)
+    return {*code.co_varnames, *code.co_names} if code else set()
 
 
 class Arrival(NamedTuple):
