@@ -38,6 +38,7 @@ class Feed:
         self._ahead: Message | None = None  # read from the broker, and not yet given a slot
         self._read_at = 0.0
         self._timer = Timer(self._watch_read_ahead)
+        worker.on_slot_to_lend = self._use_lent_slots
 
     async def messages(self) -> AsyncGenerator[Message, None]:
         reader = asyncio.create_task(self._read(), name="aiolocks broker reader")
@@ -63,6 +64,9 @@ class Feed:
 
     def _called(self) -> None:
         self._arrived.set()
+        self._use_lent_slots()
+
+    def _use_lent_slots(self) -> None:
         # A full server refuses new jobs, which then sit in the slots that parked ones need.
         while self.inbox and self._worker.can_lend_a_slot:
             self._worker.run_in_lent_slot(self._pop())

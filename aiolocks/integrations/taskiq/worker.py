@@ -23,6 +23,7 @@ class Worker:
         self.inbox: Inbox | None = None
         self.redelivers_after: float | None = None
         self.listens = False  # or has: its deliveries run in tasks of their own
+        self.on_slot_to_lend: Callable[[], None] = lambda: None
         self._kick = kick
         self._stopping = False
         self._waits: dict[asyncio.Timeout, Receiver] = {}
@@ -48,6 +49,7 @@ class Worker:
             async with asyncio.timeout(0 if self._stopping else None) as wait:
                 self._waits[wait] = receiver
                 try:
+                    self.on_slot_to_lend()
                     yield
                 finally:
                     del self._waits[wait]
@@ -64,6 +66,7 @@ class Worker:
         task = asyncio.create_task(receiver.callback(message), context=Context())
         self._lent.add(task)
         task.add_done_callback(self._lent.discard)
+        task.add_done_callback(lambda _: self.on_slot_to_lend())
 
     async def hand_back(self, data: bytes) -> bool:
         """For a message that has not run, and that its broker has forgotten."""
