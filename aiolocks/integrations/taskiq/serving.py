@@ -9,6 +9,7 @@ from taskiq import AsyncBroker
 
 from ...errors import LockError, LockUnavailable
 from ...jobs.inbox import Inbox
+from ...jobs.rule import Rule
 from ...leases import queues
 from ...leases.space import LockSpace
 from .brokers import BrokerFacts
@@ -53,7 +54,7 @@ class Serving:
                         "the slots while the first is still in the broker"
                     )
             return False
-        can_block = next((name for name, rule in rules if rule.can_block), None)
+        can_block = next((name for name, rule in rules if _waits(rule)), None)
         if self.queue is None:
             problem = (
                 f"the queue of a {type(self._broker).__name__} cannot be named for certain. Pass "
@@ -100,3 +101,7 @@ class Serving:
             return self._tasks.job(self._broker.formatter.loads(body).task_name) is not None
         except Exception:  # another service's format
             return False
+
+
+def _waits(rule: Rule) -> bool:
+    return rule.needs_parking or (rule.can_block and rule.when_busy.on_busy != "skip")
