@@ -40,11 +40,14 @@ class Feed:
         self._timer = Timer(self._watch_read_ahead)
         worker.on_slot_to_lend = self._use_lent_slots
 
-    async def messages(self) -> AsyncGenerator[Message, None]:
+    async def messages(self, unless_failed: "asyncio.Task[None]") -> AsyncGenerator[Message, None]:
         reader = asyncio.create_task(self._read(), name="aiolocks broker reader")
-        reader.add_done_callback(lambda _: self._arrived.set())
+        for task in (reader, unless_failed):
+            task.add_done_callback(lambda _: self._arrived.set())
         try:
             while True:
+                if unless_failed.done():
+                    unless_failed.result()
                 if (message := self._choose()) is not None:
                     yield message
                 elif reader.done():

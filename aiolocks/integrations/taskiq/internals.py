@@ -40,7 +40,9 @@ def check() -> None:
     }
     for name in ("pre_execute", "run_task", "post_execute"):
         found[f"{name} in Receiver.callback"] = name in callback
-    found["_running_tasks in InMemoryBroker"] = "_running_tasks" in _names_in(InMemoryBroker, "wait_all")
+    found["_running_tasks in InMemoryBroker"] = "_running_tasks" in _names_in(
+        InMemoryBroker, "wait_all"
+    )
     frameworks.refuse_unless_known("taskiq", found)
 
 

@@ -135,11 +135,11 @@ class _Hooks(TaskiqMiddleware):
     async def _listen(self) -> AsyncGenerator[Message, None]:
         internals.put_first(self.broker, self)  # a tracing library may have put itself there
         source, feed = self._listen_to_broker(), None
+        deciding = asyncio.create_task(self._decide_on_parking())
         if (queue := self._serving.queue) is not None:
             feed = Feed(self._space.loop_state(), self._worker, queue, source)
-            source = feed.messages()
+            source = feed.messages(unless_failed=deciding)
         self._worker.start(self._facts.redelivers_after, feed.inbox if feed else None)
-        deciding = asyncio.create_task(self._decide_on_parking())
         chores = [deciding]
         try:
             await asyncio.wait(chores, timeout=DECIDE_WITHIN)
@@ -149,8 +149,6 @@ class _Hooks(TaskiqMiddleware):
                 deciding.result()
             async for message in source:
                 yield message
-                if deciding.done():
-                    deciding.result()
         finally:
             for chore in chores:
                 chore.cancel()
