@@ -107,8 +107,7 @@ def _location(broker: Any, family: str) -> tuple[str, str]:
         urls = [broker.servers] if isinstance(broker.servers, str) else broker.servers
         return ",".join(sorted(url.rpartition("@")[2].rpartition("//")[2] for url in urls)), ""
     if family == "taskiq_aio_pika":
-        parts = urlsplit(str(broker.url or ""))
-        return parts.netloc.rpartition("@")[2], parts.path.strip("/")
+        return _amqp_location(broker)
     if not family:
         return "", ""
     if hasattr(broker, "master_name"):
@@ -117,6 +116,17 @@ def _location(broker: Any, family: str) -> tuple[str, str]:
         settings = broker.connection_pool.connection_kwargs
         return Endpoint(None, settings).address, str(settings.get("db") or 0)
     return next(iter(broker.redis.nodes_manager.startup_nodes)), "0"
+
+
+def _amqp_location(broker: Any) -> tuple[str, str]:
+    if broker.url is not None:
+        parts = urlsplit(str(broker.url))
+        return parts.netloc.rpartition("@")[2], parts.path.strip("/")
+    given = broker._conn_kwargs
+    if not given.keys() & {"host", "port", "virtualhost"}:
+        return type(broker).__name__, ""  # the client's default server
+    address = f"{given.get('host', 'localhost')}:{given.get('port', 5672)}"
+    return address, given.get("virtualhost", "").strip("/")
 
 
 def _normal(address: str) -> str:
