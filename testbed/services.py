@@ -1,4 +1,4 @@
-"""Throwaway PostgreSQL and RabbitMQ servers, from Debian's packages."""
+"""Throwaway PostgreSQL, RabbitMQ and NATS servers, from Debian's packages."""
 
 import os
 import shutil
@@ -14,7 +14,8 @@ from .processes import Process, free_port
 def _program(name, *folders):
     found = [path for folder in folders for path in sorted(Path("/").glob(f"{folder}/{name}"))]
     if not (path := found[-1] if found else shutil.which(name)):
-        raise RuntimeError(f"{name} was not found: install postgresql and rabbitmq-server")
+        packages = "postgresql, rabbitmq-server and nats-server"
+        raise RuntimeError(f"{name} was not found: install {packages}")
     return path
 
 
@@ -66,3 +67,16 @@ def rabbitmq():
         finally:
             process.kill()
             epmd.kill()
+
+
+@contextmanager
+def nats():
+    with tempfile.TemporaryDirectory(prefix="aiolocks-") as folder:
+        port = free_port()
+        options = ("--jetstream", "--store_dir", folder, "--addr", "127.0.0.1", "--port", port)
+        process = Process(_program("nats-server", "usr/sbin"), *options)
+        try:
+            process.wait_for("Server is ready")
+            yield f"nats://127.0.0.1:{port}"
+        finally:
+            process.kill()
