@@ -9,7 +9,7 @@ from ..store.replies import MessageState
 from ..store.store import Answer, JobRef, result
 from .delivery import Delivery
 
-SENT_AT = "sent"  # a note in the stamp: the wall-clock time of the latest send
+SENT_AT = "sent"  # among the stamp's extras: the wall-clock time of the latest send
 COPY_DUE_IN = 2.0
 SHORTEST_HIDING = 30.0
 
@@ -61,5 +61,5 @@ class Marker:
         # The broker's time runs from when it let the message go, which may be long before we saw
         # it, but not before it was sent. Half of it allows for the sender's clock.
         after = self._delivery.redelivers_after
-        sent_at: float = self._delivery.stamp.notes.get(SENT_AT, 0)
+        sent_at: float = self._delivery.stamp.extras.get(SENT_AT, 0)
         return after is not None and time() - sent_at >= after / 2

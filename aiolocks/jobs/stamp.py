@@ -42,7 +42,7 @@ class Stamp:
     rules: dict[str, Keys] = field(default_factory=dict)  # by the fingerprint of each
     granted: bool = False  # it has had its claim, so it runs whatever became of that
     expires: bool | None = None  # whether the producer set an expiry, where that is known
-    notes: dict[str, Any] = field(default_factory=dict)  # for rules and integrations, by name
+    extras: dict[str, Any] = field(default_factory=dict)  # for rules and integrations, by name
     tail: list[Any] = field(default_factory=list)
     attempt: str = ""  # names the try that the fields below are about
     standing: Standing = field(default_factory=Standing)
@@ -57,14 +57,14 @@ class Stamp:
         return ""
 
     def dumps(self) -> str:
-        standing, notes = self.standing, {**self.notes, "rules": self.rules}
+        standing, extras = self.standing, {**self.extras, "rules": self.rules}
         if standing.line:
-            notes["line"] = standing.line, standing.moves
+            extras["line"] = standing.line, standing.moves
         return _encode(
             [
                 *(self.job_id, self.dispatch, self.first_key("lock"), self.first_key("claim")),
                 *(self.granted, self.attempt, standing.ticket, self.blocked_since),
-                *(self.times_blocked, self.parked, self.expires, notes, *self.tail),
+                *(self.times_blocked, self.parked, self.expires, extras, *self.tail),
             ]
         )
 
@@ -77,18 +77,18 @@ class Stamp:
                 :_FIXED
             ]
             tail = fields[_FIXED:]
-            notes = tail.pop(0) if tail and type(tail[0]) is dict else {}
-            if (rules := notes.pop("rules", None)) is None:
+            extras = tail.pop(0) if tail and type(tail[0]) is dict else {}
+            if (rules := extras.pop("rules", None)) is None:
                 rules = {k: (k, [key], []) for k, key in (("lock", lock), ("claim", claim)) if key}
             rules = {name: Keys(*keys[:3]) for name, keys in rules.items()}
-            standing = Standing(ticket, *notes.pop("line", ()))
+            standing = Standing(ticket, *extras.pop("line", ()))
             return cls(
-                job_id, dispatch, rules, granted, expires, notes, tail, attempt, standing, *blocked
+                job_id, dispatch, rules, granted, expires, extras, tail, attempt, standing, *blocked
             )
         except (TypeError, ValueError, KeyError, AttributeError):
             return None
 
     def for_attempt(self, attempt: str) -> "Stamp":
         """The stamp for another try, which has not been blocked yet."""
-        lasting = (self.rules, self.granted, self.expires, self.notes, self.tail)
+        lasting = (self.rules, self.granted, self.expires, self.extras, self.tail)
         return Stamp(self.job_id, self.dispatch, *lasting, attempt)

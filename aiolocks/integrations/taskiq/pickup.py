@@ -59,8 +59,8 @@ class ParkedAck:
 class Pickup(Delivery):
     refusal: Exception | None = None  # the task fails with this in place of its body
     _run: Run | None = None
-    # "settled": it ran or never will. "away": it was parked, handed back or run elsewhere.
-    _state: Literal["starting", "settled", "away"] = "starting"
+    # "settled": it ran or never will. "elsewhere": it was parked, handed back or run elsewhere.
+    _state: Literal["starting", "settled", "elsewhere"] = "starting"
     _resent_in: float | None = None
 
     def __init__(self, worker: Worker, job: Job, message: TaskiqMessage, arrival: Arrival) -> None:
@@ -98,7 +98,7 @@ class Pickup(Delivery):
             await self._refuse(error)
         else:
             if not may_run:
-                await self._vanish("away", acknowledge=not self.parked_in)
+                await self._vanish("elsewhere", acknowledge=not self.parked_in)
         self._state = "settled"
         # Whatever sends this message again, by whichever way, sends the next try.
         if self._job.rules:
@@ -127,7 +127,7 @@ class Pickup(Delivery):
         if run is not None:
             run.end(self._outcome, abandoned=True)
             ran = self._state == "settled" and ended == "cleanly"
-            run.close(ran, interrupted=ended == "by cancellation" or self._state == "away")
+            run.close(ran, interrupted=ended == "by cancellation" or self._state == "elsewhere")
 
     def close_with(self, task: "asyncio.Task[Any]") -> None:
         if task.cancelled():
@@ -178,7 +178,7 @@ class Pickup(Delivery):
 
     async def _step_out(self) -> NoReturn:
         """Leave the slot without having run, and without being lost."""
-        self._state, self.stamp.parked, worker = "away", False, self._worker
+        self._state, self.stamp.parked, worker = "elsewhere", False, self._worker
         self.close("by cancellation")
         if isinstance(worker.broker, InMemoryBroker):
             internals.deliver_in_memory(worker.broker, self._restamped())
@@ -187,7 +187,7 @@ class Pickup(Delivery):
                 await asyncio.sleep(HAND_BACK_EVERY)
         raise Vanish
 
-    async def _vanish(self, state: Literal["settled", "away"], acknowledge: bool) -> NoReturn:
+    async def _vanish(self, state: Literal["settled", "elsewhere"], acknowledge: bool) -> NoReturn:
         self._state = state
         if acknowledge:
             await self._arrival.acknowledge()
@@ -209,7 +209,7 @@ class Pickup(Delivery):
 
 def next_try(stamp: Stamp) -> Stamp:
     stamp = stamp.for_attempt(new_id())
-    stamp.notes = {**stamp.notes, SENT_AT: round(time(), 1)}
+    stamp.extras = {**stamp.extras, SENT_AT: round(time(), 1)}
     return stamp
 
 

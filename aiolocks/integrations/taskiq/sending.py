@@ -70,7 +70,7 @@ class Sender:
                 # Dropped here, it would leave its pipeline waiting for ever. The worker claims it.
                 dispatch, stamp.granted = None, False
         if stamp is not None:
-            stamp.attempt, stamp.notes[SENT_AT] = stamp.dispatch, round(time(), 1)
+            stamp.attempt, stamp.extras[SENT_AT] = stamp.dispatch, round(time(), 1)
             message.labels[LABEL] = stamp.dumps()
         _prepared.set(_Outgoing(message, message.labels.get(LABEL), dispatch))
 
@@ -122,7 +122,8 @@ class Sender:
             await put()
             return None
         dropped = await outgoing.dispatch.send(put)
-        if dropped and own_handle and dropped.error.holder_job_id != message.task_id:
+        rival = dropped and dropped.error.holder_job_id
+        if dropped and (own_handle or not rival) and rival != message.task_id:
             await self._results.store_failure(outgoing.message, dropped.error)
         return dropped
 
