@@ -5,10 +5,11 @@ from .events import Acquired, Deferred, Event, Lost, Overtaken, Released, Skippe
 from .jobs.backoff import Backoff
 from .leases.lease import Lease, current_lease
 from .locks import Locks
-from .snapshot import Holder, Snapshot
+from .snapshot import Backlog, Holder, Snapshot
 
 __all__ = [
     "Acquired",
+    "Backlog",
     "Backoff",
     "Deferred",
     "Event",

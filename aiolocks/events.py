@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 EventName = Literal["acquired", "released", "deferred", "skipped", "lost", "overtaken"]
 
-SkipReason = Literal["duplicate", "busy"]
+SkipReason = Literal["duplicate", "busy", "dropped"]
 DeferReason = Literal["busy", "rate_limited", "debounced", "unavailable"]
 
 
@@ -45,6 +45,7 @@ class Deferred(Event):
     waited: float
     holder_job_id: str | None
     reason: DeferReason = "busy"
+    position: int = 0  # in the line, if it stands in one
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,8 @@ class Skipped(Event):
 
     @property
     def why(self) -> str:
+        if self.reason == "dropped":
+            return f"an operator dropped it from the line for {self.key!r}"
         return f"{self.key!r} is held by {self.holder}"
 
 

@@ -15,13 +15,13 @@ from .jobs.keys import KeySpec
 from .jobs.rule import OnBusy, WhenBusy
 from .jobs.rules.overlap import Overlap
 from .jobs.rules.unique import OnDuplicate, Unique, Until
-from .leases import operator
+from .leases import operator, queues
 from .leases.lease import Lease, Lock, acquire
 from .leases.request import Request
 from .leases.scope import running_task
 from .leases.space import LockSpace
 from .options import Duration
-from .snapshot import Snapshot
+from .snapshot import Backlog, Snapshot
 from .store.layout import Layout
 from .store.servers import Servers, ServerSettings
 
@@ -108,6 +108,10 @@ class Locks:
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
         return operator.scan(self._space, pattern)
+
+    async def backlog(self) -> list[Backlog]:
+        """For each queue with parked jobs: how many, how old, and whether a worker serves it."""
+        return await queues.backlog(self._space)
 
     async def force_release(self, key: str, *, token: str | None = None) -> bool:
         """Free one lock or claim, or only one holder of it. Returns whether anything was held."""

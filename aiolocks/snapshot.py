@@ -1,4 +1,4 @@
-"""What `inspect` and `scan` return."""
+"""What `inspect`, `scan` and `backlog` return."""
 
 from dataclasses import dataclass
 
@@ -28,3 +28,13 @@ class Snapshot:
     key: str
     holders: tuple[Holder, ...]
     waiting: int
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """The jobs parked for one queue. `oldest` is the longest wait in a line, in seconds."""
+
+    queue: str
+    parked: int
+    oldest: float
+    served: bool

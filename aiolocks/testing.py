@@ -92,10 +92,8 @@ def _agree_to(operation: Sequence[Any]) -> object:
     match operation:
         case ["locks.enter", *_]:
             return str(next(_fences))
-        case ["line.sweep" | "calls.take", *_]:
+        case ["line.sweep" | "calls.take" | "order.tend" | "operator.list_line", *_]:
             return False
-        case ["calls.peek", *_]:
-            return [0, ""]
         case ["messages.begin", *_]:
             return "first"
         case ["operator.inspect", *_]:

@@ -36,7 +36,7 @@ class Inbox:
         self._saturated = False  # no slot has come free for SHARE_AFTER
         self._behind = False  # Redis has due calls that there was no room for
         self._closed = False
-        self._queue_had_a_turn = monotonic()
+        self._up_since = self._queue_had_a_turn = monotonic()
         self._polling: Answer[float | None] | None = None
         self._poll_timer = Timer(self._poll)
         self._share_timer = Timer(self._check_progress)
@@ -121,6 +121,21 @@ class Inbox:
         if self._polling is None or self._polling.done():
             self._loop_state.alarms.sweep_all()
             self.ring(None)
+            self._tend_order()
+
+    def _tend_order(self) -> None:
+        """A worker that is full could not start an absent job, so no timeout runs meanwhile."""
+        if self._saturated:
+            self._up_since = monotonic()
+            return
+        for shard in self._store.layout.shards:
+            for queue in self.queues:
+                tending = self._store.tend_order(shard, queue, monotonic() - self._up_since)
+                tending.add_done_callback(self._tended)
+
+    def _tended(self, answer: Answer[float | None]) -> None:
+        if isinstance(due := answer.result(), float):
+            self.look_in(due)
 
     def _taken(self, answer: Answer[float | None]) -> None:
         if isinstance(due := answer.result(), float):

@@ -39,7 +39,7 @@ class Parking:
         since = self._delivery.stamp.blocked_since
         return max(time() - since, 0.0) if since else 0.0
 
-    def count_block(self, wait: Wait, policy: WhenBusy, cause: str, position: int = 1) -> Wait:
+    def count_block(self, wait: Wait, policy: WhenBusy, cause: str) -> Wait:
         """Settle the delay, or raise LockBusy if the job has waited as long as it may."""
         stamp = self._delivery.stamp
         stamp.blocked_since = stamp.blocked_since or round(time(), 3)
@@ -49,7 +49,7 @@ class Parking:
             raise LockBusy(f"{self._ref['name']} gave up after max_wait: {cause}", wait.key, holder)
         delay = wait.delay
         if delay is None:
-            delay = delay_in_line(policy.backoff, stamp.times_blocked, position)
+            delay = delay_in_line(policy.backoff, stamp.times_blocked, wait.position)
         return wait._replace(delay=min(delay, left))
 
     async def stand_in_line(self, acquisition: Acquisition, wait: Wait, policy: WhenBusy) -> bool:
@@ -94,12 +94,9 @@ class Parking:
         return left
 
     def announce(self, wait: Wait) -> None:
-        job, job_id, holder = self._ref["name"], self._ref["job_id"], wait.holder
-        times = (wait.delay or 0.0, self.waited)
-        event = Deferred(
-            wait.key, job, job_id, *times, holder.job_id if holder else None, wait.reason
-        )
-        self._listeners.emit(event)
+        who, times = (self._ref["name"], self._ref["job_id"]), (wait.delay or 0.0, self.waited)
+        holder = wait.holder.job_id if wait.holder else None
+        self._listeners.emit(Deferred(wait.key, *who, *times, holder, wait.reason, wait.position))
 
     def _pack(self, wait: Wait) -> bytes | None:
         body = self._delivery.pack(wait.delay or 0) if self._delivery.queue else None

@@ -53,6 +53,7 @@ class Wait(NamedTuple):
     reason: DeferReason
     delay: float | None = None
     holder: Holder | None = None
+    position: int = 0  # in the line, if it stands in one
 
 
 class Drop(NamedTuple):
@@ -142,6 +143,7 @@ class Rule(ABC):
     spec: KeySpec | None
     shared: bool = False
     when_busy: WhenBusy = field(default_factory=WhenBusy)
+    ttl: float | None = None  # of its leases, if not the usual one
     key: Key | None = None  # set by `for_function`
 
     # What the rest of the library has to know of it.

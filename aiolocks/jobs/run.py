@@ -7,6 +7,7 @@ from ..errors import LockUnavailable
 from ..leases.acquire import Acquisition, leave_lines
 from ..leases.hold import Hold
 from ..leases.scope import Scope, innermost, running_task
+from ..leases.waiter import DroppedFromLine
 from ..store.store import Answer, JobRef
 from .admission import Admission, admitted
 from .delivery import Delivery
@@ -46,7 +47,7 @@ class Run:
         except Exception:
             abandon(job, stamp)
             raise
-        home = delivery.parked_in or job.space.layout.shard(_home_key(stamp))
+        home = delivery.parked_in or job.space.layout.shard(home_key(stamp))
         job.clear_removed_rules(stamp, loop_state.store)
         self.parking = Parking(loop_state, delivery, self.ref, home, self.token)
         self._marker = None
@@ -64,6 +65,8 @@ class Run:
                 verdict = await self._try()
             except LockUnavailable as error:
                 verdict = self._count_block(Wait(error.key or "", "unavailable"), str(error))
+            except DroppedFromLine as error:
+                verdict = Drop(error.args[0], "dropped", "an operator")
             if isinstance(verdict, bool):
                 return verdict
             if isinstance(verdict, Drop):
@@ -122,8 +125,8 @@ class Run:
             request, busy, policy = waiter.request, waiter.busy, requests[waiter.request]
             if not request.joins_line:
                 return Drop(request.name, "busy", busy.holder or busy.held_by)
-            wait = Wait(request.name, "busy", holder=busy.holder)
-            wait = self.parking.count_block(wait, policy, str(waiter.refusal(0)), busy.position)
+            wait = Wait(request.name, "busy", None, busy.holder, busy.position)
+            wait = self.parking.count_block(wait, policy, str(waiter.refusal(0)))
             if await self.parking.stand_in_line(acquisition, wait, policy):
                 return wait
         return None
@@ -145,21 +148,21 @@ class Run:
 
     async def _set_copy_aside(self, marker: Marker) -> bool | Wait:
         if not self._delivery.queue:
-            return Wait(_home_key(self.stamp), "busy", delay=1.0)
+            return Wait(home_key(self.stamp), "busy", delay=1.0)
         if not self._delivery.parked_in:
             await marker.park_copy(self.ref)
         self.parking.parked = True
         return False
 
     def _let_go(self, outcome: Outcome) -> list[Answer[Any]]:
-        keep_place = outcome != "over"
+        back_in = None if outcome == "over" else outcome.due_in
         answers = [answer for each in self.permits if (answer := each.end(outcome)) is not None]
         for hold in self._holds:
             if not hold.ended:
-                answers.append(answer := hold.let_go(keep_place))
+                answers.append(answer := hold.let_go(back_in))
                 answer.add_done_callback(hold.settle_by)
         if self._acquisition is not None:
-            answers += self._acquisition.leave(keep_place)
+            answers += self._acquisition.leave(back_in)
         self.permits.clear()
         self._acquisition = None
         return answers
@@ -190,7 +193,7 @@ def _ref(job: Job, delivery: Delivery) -> JobRef:
     return ref
 
 
-def _home_key(stamp: Stamp) -> str:
+def home_key(stamp: Stamp) -> str:
     """The key whose shard keeps the job's message. Every copy of the message gives the same."""
     others = (key for keys in stamp.rules.values() for key in keys.all)
     return stamp.first_key("lock") or next(others, stamp.dispatch)

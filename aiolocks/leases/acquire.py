@@ -73,7 +73,7 @@ class Acquisition:
                     self._step_back(self.blocked)
                     return False
         if len(holds) > 1 and any(hold.lost for hold in holds.values()):  # Redis was that slow
-            self._give_back(keep_place=True)
+            self._give_back(back_in=0)
             return await self.attempt()
         return True
 
@@ -92,11 +92,11 @@ class Acquisition:
         self.blocked.forget()
         self.waiter = None
 
-    def leave(self, keep_place: bool = False) -> list[Answer[bool]]:
-        answers = self._give_back(keep_place)
+    def leave(self, back_in: float | None = None) -> list[Answer[bool]]:
+        answers = self._give_back(back_in)
         if self.waiter is not None:
-            answers += self.waiter.leave(keep_place)
-        if self._standing.moves >= KEEP_ROOM_AFTER and not keep_place:
+            answers += self.waiter.leave(back_in)
+        if self._standing.moves >= KEEP_ROOM_AFTER and back_in is None:
             answers += leave_lines(self._space, self._requests)
         return answers
 
@@ -139,10 +139,10 @@ class Acquisition:
             for earlier in self._requests[:index]:
                 if not earlier.ordered:  # which keeps its place anyway
                     self._holds.pop(earlier).keep_room(seconds)
-        self._give_back(keep_place=True)
+        self._give_back(back_in=0)
 
-    def _give_back(self, keep_place: bool) -> list[Answer[bool]]:
-        answers = [hold.let_go(keep_place) for hold in self._holds.values()]
+    def _give_back(self, back_in: float | None) -> list[Answer[bool]]:
+        answers = [hold.let_go(back_in) for hold in self._holds.values()]
         self._holds.clear()
         return answers
 

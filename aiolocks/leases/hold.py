@@ -122,8 +122,11 @@ class Hold:
         self.stop_renewing()
         self.state = "ended"
 
-    def let_go(self, keep_place: bool = False) -> Answer[bool]:
-        """Queue the release. Its answer, or None for want of one, goes to `settle`."""
+    def let_go(self, back_in: float | None = None) -> Answer[bool]:
+        """Queue the release. Its answer, or None for want of one, goes to `settle`.
+
+        An ordered job that will be `back_in` so many seconds keeps its place.
+        """
         store = (self.renewal.loop_state if self.renewal else self.space.loop_state()).store
         self.disown()
         self._ended_at = now = monotonic()
@@ -131,7 +134,7 @@ class Hold:
         if request.job is not None:  # the next in line may be waiting in a worker slot
             store.link.rush(request.shard)
         return store.release(
-            request.shard, self.key, self.token, request.waiter_id, keep_place, self.expires - now
+            request.shard, self.key, self.token, request.waiter_id, back_in, self.expires - now
         )
 
     def keep_room(self, seconds: float) -> None:

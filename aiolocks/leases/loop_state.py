@@ -100,9 +100,10 @@ class LoopState:
                 inbox.ring(shard)
 
     def called(self, call: Call) -> None:
-        # A call that nobody takes comes due again.
         if served := [inbox for inbox in self.inboxes if call.queue in inbox.queues]:
             max(served, key=lambda inbox: inbox.has_room).receive(call)
+        else:  # our worker has stopped since it asked
+            self.store.share(call.shard, call.queue, call.id)
 
     def overtaken(self, key: str, job: str, job_id: str) -> None:
         self.listeners.emit(Overtaken(key, job, job_id))

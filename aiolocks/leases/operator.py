@@ -1,6 +1,6 @@
 """Looking at other people's leases, and ending them."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from time import monotonic
 from typing import Any
 
@@ -13,6 +13,8 @@ from ..store.store import Answer, result
 from .hold import Hold
 from .request import Request
 from .space import LockSpace
+
+PAGE = 200
 
 
 async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
@@ -45,9 +47,60 @@ async def scan(
                         claims.add(key)
 
 
-async def line(space: LockSpace, key: str, most: int) -> list[InLine]:
-    """The first waiters of each lane, in the order of the line."""
-    return await result(space.loop_state().store.list_line(space.layout.shard(key), key, most), key)
+async def contended_keys(space: LockSpace) -> AsyncIterator[str]:
+    async for keys in space.loop_state().store.scan_keys(WAITERS, "*"):
+        for key in keys:
+            yield key
+
+
+async def line(space: LockSpace, key: str, most: int, after: str = "") -> list[InLine]:
+    """The first `most` waiters of each lane whose tickets come `after` that one, in order."""
+    store = space.loop_state().store
+    rows = await store.list_line(space.layout.shard(key), key, most, after)
+    if isinstance(rows, Failure):
+        if rows.own:
+            return []  # a damaged key has its warning, and must not hide the others
+        raise rows.error(key)
+    return rows
+
+
+async def whole_line(space: LockSpace, key: str) -> AsyncIterator[InLine]:
+    after = ""
+    while rows := (await line(space, key, PAGE, after))[:PAGE]:
+        for row in rows:
+            yield row
+        after = rows[-1].ticket
+        if len(rows) < PAGE:
+            return
+
+
+async def skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
+    """Passes over the absent job at the head, and with `every` all others that nobody has.
+
+    A job that is parked behind them is left in its place: it will come when it is called.
+    """
+    rows = [each async for each in whole_line(space, key)] if every else await line(space, key, 1)
+    absent = [each for each in rows if each.state != "present"]
+    first = next((each for each in absent if each.turn), rows[0] if rows else None)
+    if every:
+        chosen = [each for each in absent if each.turn or not each.is_parked]
+    else:
+        chosen = [each for each in absent if each is first]
+    return await _take_out(space, key, space.loop_state().store.skip, chosen)
+
+
+async def drop(space: LockSpace, key: str, job_id: str | None) -> list[InLine]:
+    jobs = [each async for each in whole_line(space, key) if each.job_id is not None]
+    chosen = [each for each in jobs if job_id in (None, each.job_id)]
+    return await _take_out(space, key, space.loop_state().store.drop, chosen)
+
+
+async def _take_out(
+    space: LockSpace, key: str, how: Callable[[str, str, str], Answer[bool]], rows: list[InLine]
+) -> list[InLine]:
+    # From the back, or each would get its turn, and be started, as the one before it went.
+    answers = [how(space.layout.shard(key), key, each.id) for each in reversed(rows)][::-1]
+    return [each for each, answer in zip(rows, answers, strict=True) if await result(answer, key)]
 
 
 async def force_release(space: LockSpace, key: str, token: str | None) -> Snapshot:

@@ -1,27 +1,55 @@
 """Looking at the queues that jobs are parked for."""
 
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import AsyncGenerator
 
+from ..snapshot import Backlog
 from ..store import survey
 from ..store.layout import CALLS
 from ..store.store import result
+from . import operator
 from .space import LockSpace
 
-
-class Sample(NamedTuple):
-    """How many messages a queue has parked, and one of them."""
-
-    size: int
-    body: bytes
+PAGE = 500
 
 
-async def parked_messages(space: LockSpace) -> dict[str, Sample]:
+async def count_messages(space: LockSpace) -> dict[str, int]:
+    """How many messages each queue has parked."""
     store, found = space.loop_state().store, {}
     for queue in {name async for names in store.scan_keys(CALLS, "*") for name in names}:
-        answers = [store.peek(shard, queue) for shard in space.layout.shards]
-        samples = [await result(answer) for answer in answers]
-        found[queue] = Sample(sum(n for n, _ in samples), max((b for _, b in samples), key=len))
+        answers = [store.list_messages(shard, queue, 0, 1) for shard in space.layout.shards]
+        found[queue] = sum([(await result(answer)).total for answer in answers])
     return found
+
+
+async def read_messages(
+    space: LockSpace, queue: str, most: int = PAGE
+) -> AsyncGenerator[tuple[str, str, bytes], None]:
+    """The shard, id and body of each, reading `most` at a time."""
+    store = space.loop_state().store
+    for shard in space.layout.shards:
+        start = 0
+        while ids := (await result(store.list_messages(shard, queue, start, most))).ids:
+            start += len(ids)
+            answers = [store.read_message(shard, each) for each in ids]
+            for message_id, answer in zip(ids, answers, strict=True):
+                if body := await result(answer):
+                    yield shard, message_id, body
+
+
+async def backlog(space: LockSpace) -> list[Backlog]:
+    parked: Counter[str] = Counter()
+    oldest: dict[str, float] = {}
+    async for key in operator.contended_keys(space):
+        async for each in operator.whole_line(space, key):
+            if each.queue and each.is_parked:
+                parked[each.queue] += 1
+                oldest[each.queue] = max(oldest.get(each.queue, 0), each.waited)
+    parked |= Counter(await count_messages(space))  # a message may be parked in no line
+    return [
+        Backlog(queue, count, oldest.get(queue, 0.0), await count_workers(space, queue) > 0)
+        for queue, count in sorted(parked.items())
+    ]
 
 
 async def count_workers(space: LockSpace, queue: str) -> int:

@@ -20,6 +20,10 @@ RETRY_PAUSE = 0.1
 News = Literal["nothing", "granted", "ask again"]
 
 
+class DroppedFromLine(Exception):
+    """An operator has cancelled the job that was waiting for this key."""
+
+
 class Waiter:
     __slots__ = (
         *("request", "token", "ticket", "busy", "_space", "_loop_state", "_presence"),
@@ -96,13 +100,13 @@ class Waiter:
     def forget(self) -> None:
         self._loop_state.waiters.pop(self.token, None)
 
-    def leave(self, keep_place: bool = False) -> list[Answer[bool]]:
+    def leave(self, back_in: float | None = None) -> list[Answer[bool]]:
         """Give up the place, and the lock too if it has just been granted."""
         request, store = self.request, self._loop_state.store
         if self._loop_state.waiters.pop(self.token, None) is None:
             return []
         what = (request.shard, request.key, self.token, request.waiter_id)
-        return [store.release(*what, keep_place, request.ttl)]
+        return [store.release(*what, back_in, request.ttl)]
 
     def refusal(self, waited: float) -> LockBusy:
         key, holder = self.request.key, self.busy.held_by
@@ -133,6 +137,8 @@ class Waiter:
                 else:
                     self.forget()
                 return None
+            elif reply == "dropped":
+                raise DroppedFromLine(request.name)
             elif reply is not None:
                 return reply
 

@@ -197,9 +197,9 @@ class Pipe:
         for (words, answer, _, _, _, decode), result in zip(
             self._in_flight[0], results, strict=True
         ):
-            # The script refused this operation, and ran the others. (An empty list is `{}` too.)
-            if type(result) is dict and result:
-                result = self._link.refused(result["error"])
+            if type(result) is dict and result:  # an empty list is `{}` too
+                index = result.get("body")
+                result = reply[index] if index else self._link.refused(result["error"])
             elif decode is not None:
                 try:
                     result = decode(result)

@@ -48,6 +48,22 @@ class InLine(NamedTuple):
     job_id: str | None
     queue: str | None
     waited: float
+    id: str
+    ticket: str
+    ordered: bool
+    turn: Literal["open", "missed"] | None  # of an absent job that there is room for
+    retry_in: float
+    overtaken_in: float | None  # if its order_timeout is running
+
+    @property
+    def is_parked(self) -> bool:
+        # An ordered job can be called before it has ever reached a worker.
+        return self.state in ("parked", "called") and self.process is not None
+
+
+class Page(NamedTuple):
+    total: int
+    ids: list[str]
 
 
 class Restored(NamedTuple):
@@ -94,9 +110,9 @@ def deliver(notice: list[Any], bodies: Sequence[bytes], to: Recipient) -> None:
             to.overtaken(key, job, job_id)
 
 
-def entry(reply: Any) -> int | Busy | None:
+def entry(reply: Any) -> int | Busy | Literal["dropped"] | None:
     if type(reply) is str:
-        return int(reply)
+        return "dropped" if reply == "dropped" else int(reply)
     if not reply:
         return None
     ticket, as_of, position, due, brief, first = reply
@@ -124,16 +140,19 @@ def inspection(reply: Any) -> Inspection:
 
 
 def line(reply: Any) -> list[InLine]:
-    rows = sorted(reply or (), key=lambda row: int(row[0]))
-    return [
-        InLine(state, process or None, job or None, job_id or None, queue or None, waited / 1000)
-        for _, state, process, job, job_id, queue, waited in rows
-    ]
+    return [_in_line(row) for row in sorted(reply or (), key=lambda row: int(row[0]))]
+
+
+def _in_line(row: list[Any]) -> InLine:
+    ticket, state, process, job, job_id, queue, waited, waiter_id, ordered, turn, retry, left = row
+    who = (process or None, job or None, job_id or None, queue or None)
+    times = (retry / 1000, seconds(left))
+    return InLine(state, *who, waited / 1000, waiter_id, ticket, ordered, turn or None, *times)
 
 
 def restored(reply: Any) -> Restored | None:
     return Restored(reply[0] / 1000, holder(reply[1])) if reply else None
 
 
-def sample(reply: Any) -> tuple[int, bytes]:
-    return reply[0], bytes.fromhex(reply[1])
+def page(reply: Any) -> Page:
+    return Page(reply[0], reply[1:])

@@ -13,7 +13,7 @@ from .failures import Failure
 from .layout import LOCK, LONGEST, Layout
 from .link import Link
 from .pipe import Answer as Answer
-from .replies import Busy, InLine, Inspection, MessageState, Recipient, Restored, Rival
+from .replies import Busy, InLine, Inspection, MessageState, Page, Recipient, Restored, Rival
 from .servers import Servers
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Store:
         presence: float,
         ticket: str,
         job: JobRef | None,
-    ) -> Answer[int | Busy | None]:
+    ) -> Answer[int | Busy | Literal["dropped"] | None]:
         """The fence, where the waiter stands, or None if it has to ask again."""
         operation = ("locks.enter", shard, key, token, ms(ttl), limit, ms(presence))
         more = (ticket or False, job or False) if ticket or job else ()
@@ -103,12 +103,12 @@ class Store:
         key: str,
         token: str,
         waiter_id: str = "",
-        keep_place: bool = False,
+        back_in: float | None = None,
         time_left: float = 0,
     ) -> Answer[bool]:
         """Through an outage, it is tried for as long as the lease has `time_left`."""
         operation = ("locks.release", shard, key, token, next(self._serials))
-        more = (waiter_id, keep_place) if waiter_id else ()
+        more = (waiter_id, back_in is not None and ms(back_in)) if waiter_id else ()
         return self._submit(operation + more, None, time_left + CLEAN_UP_FOR)
 
     def sweep(self, shard: str) -> Answer[float | None]:
@@ -144,11 +144,23 @@ class Store:
     def dismiss(self, shard: str, key: str, waiter_id: str, why: Absence) -> Answer[bool]:
         return self._submit(("places.dismiss", shard, key, waiter_id, why))
 
+    def is_called(self, shard: str, key: str, waiter_id: str) -> Answer[str | Literal[False]]:
+        return self._submit(("places.is_called", shard, key, waiter_id))
+
+    def unpark(self, shard: str, key: str, waiter_id: str) -> Answer[bool]:
+        return self._submit(("places.unpark", shard, key, waiter_id))
+
+    def tend_order(self, shard: str, queue: str, up_for: float) -> Answer[float | None]:
+        return self._submit(("order.tend", shard, queue, ms(up_for)), replies.seconds)
+
     def fetch(self, shard: str, queue: str, message_id: str) -> Answer[bool]:
         return self._submit(("calls.fetch", shard, queue, message_id))
 
-    def peek(self, shard: str, queue: str) -> Answer[tuple[int, bytes]]:
-        return self._submit(("calls.peek", shard, queue), replies.sample)
+    def list_messages(self, shard: str, queue: str, start: int, most: int) -> Answer[Page]:
+        return self._submit(("calls.list", shard, queue, start, most), replies.page)
+
+    def read_message(self, shard: str, message_id: str) -> Answer[bytes | Literal[False]]:
+        return self._submit(("calls.read", shard, message_id))
 
     def take(self, shard: str, queue: str, most: int) -> Answer[float | None]:
         return self._submit(("calls.take", shard, queue, most), replies.seconds)
@@ -190,9 +202,9 @@ class Store:
         return self._submit(operation, replies.rival)
 
     def pass_claim(
-        self, shard: str, key: str, dispatch: str, expected: str, owner: str, ttl: float
+        self, shard: str, key: str, dispatch: str, expected: str, owner: str, ttl: float | None
     ) -> Answer[bool]:
-        change = (expected or False, owner, ms(ttl))
+        change = (expected or False, owner, ttl is not None and ms(ttl))
         return self._clean_up("claims.pass_claim", shard, key, dispatch, *change)
 
     # Operators
@@ -200,14 +212,20 @@ class Store:
     def inspect(self, shard: str, key: str, kind: str) -> Answer[Inspection]:
         return self._submit(("operator.inspect", shard, key, kind), replies.inspection)
 
-    def list_line(self, shard: str, key: str, most: int) -> Answer[list[InLine]]:
-        return self._submit(("operator.list_line", shard, key, most), replies.line)
+    def list_line(self, shard: str, key: str, most: int, after: str = "") -> Answer[list[InLine]]:
+        return self._submit(("operator.list_line", shard, key, most, after or False), replies.line)
 
     def restore(self, shard: str, key: str, token: str) -> Answer[Restored | None]:
         return self._submit(("operator.restore", shard, key, token), replies.restored)
 
     def force(self, shard: str, key: str, kind: str, tokens: list[str]) -> Answer[bool]:
         return self._submit(("operator.force", shard, key, kind, tokens, next(self._serials)))
+
+    def skip(self, shard: str, key: str, waiter_id: str) -> Answer[bool]:
+        return self._submit(("operator.skip", shard, key, waiter_id, next(self._serials)))
+
+    def drop(self, shard: str, key: str, waiter_id: str) -> Answer[bool]:
+        return self._submit(("operator.drop", shard, key, waiter_id, next(self._serials)))
 
     async def find_out_if_cluster(self) -> None:
         """A plain URL may point to a cluster, which shows on the first operation."""

@@ -308,7 +308,7 @@ class History:
         def check(result):
             self.check_receipt(receipt, result, lock.release(caller.id, caller.token, keep_place))
 
-        args = (caller.token, receipt, caller.id, keep_place)
+        args = (caller.token, receipt, caller.id, keep_place and 0)
         return self.about(caller, "locks.release", args, check)
 
     def park(self, caller):

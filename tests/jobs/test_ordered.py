@@ -21,8 +21,9 @@ async def test_the_place_is_taken_at_dispatch_whatever_the_order_of_arrival(make
     handle = await early.send(second, 2)
     assert (await locks.inspect("k")).waiting == 2
     await early.start_worker()
-    with pytest.raises(LockBusy):  # nobody passes, even after an ordinary turn would have ended
-        await take(locks, "k", wait=2.5)
+    with pytest.raises(LockBusy):
+        await take(locks, "k", wait=0)
+    await take(locks, "k", wait=10)  # it passes after the usual turn, and the later job does not
     await late.start_worker()
     await early.result(handle)
     assert order == [1, 2]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import shlex
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from taskiq import AsyncBroker
 
@@ -76,16 +76,16 @@ class Serving:
         pause = FIRST_PAUSE
         while True:
             with suppress(LockUnavailable):  # which has its own warning
-                for queue, sample in (await queues.parked_messages(self._space)).items():
+                for queue in await queues.count_messages(self._space):
                     if queue not in inbox.queues:
-                        await self._consider(inbox, queue, sample)
+                        await self._consider(inbox, queue)
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    async def _consider(self, inbox: Inbox, queue: str, sample: queues.Sample) -> None:
+    async def _consider(self, inbox: Inbox, queue: str) -> None:
         if self._facts.covers(queue):
             inbox.also_serve(queue)
-        elif queue not in self._warned_of and self._is_ours(sample.body):
+        elif queue not in self._warned_of and await self._is_ours(queue):
             if await queues.count_workers(self._space, queue):
                 return
             self._warned_of.add(queue)
@@ -96,11 +96,14 @@ class Serving:
                 shlex.quote(queue),
             )
 
-    def _is_ours(self, body: bytes) -> bool:
+    async def _is_ours(self, queue: str) -> bool:
+        async with aclosing(queues.read_messages(self._space, queue, most=1)) as messages:
+            first = await anext(messages, None)
         try:
-            return self._tasks.job(self._broker.formatter.loads(body).task_name) is not None
+            name = first and self._broker.formatter.loads(first[2]).task_name
         except Exception:  # another service's format
             return False
+        return bool(name and self._tasks.job(name))
 
 
 def _waits(rule: Rule) -> bool:

@@ -21,7 +21,6 @@ class Overlap(Rule):
     has_lease = applies_to_direct_calls = True
 
     limit: int
-    ttl: float | None
     max_hold: float | None
     order_timeout: float | None  # None if it is not ordered
 

@@ -7,7 +7,7 @@
 local notices = need('notices')
 local calls = { RETAKE_MS = 2000 }
 
-local REPLY_BYTES, SAMPLE_BYTES = 512 * 1024, 16 * 1024
+local REPLY_BYTES = 512 * 1024
 
 local served, reply_bytes, bodies_read = {}, 0, 1
 for _, queue in ipairs(SERVED) do
@@ -110,15 +110,19 @@ function calls.fetch(shard, queue, id)
   return exists
 end
 
--- Returns { how many messages the queue has here, the body of the last one in hex }.
-function calls.peek(shard, queue)
+-- Returns { how many messages the queue has here, then up to `most` ids from the index `start` }.
+function calls.list(shard, queue, start, most)
   local due_calls = shard .. 'calls:' .. queue
-  local id = redis.call('ZRANGE', due_calls, -1, -1)[1]
-  local body = id and select(5, calls.read_message(shard, id)) or ''
-  local hex = string.gsub(#body <= SAMPLE_BYTES and body or '', '.', function(byte)
-    return string.format('%02x', string.byte(byte))
-  end)
-  return { redis.call('ZCOUNT', due_calls, '-inf', '+inf'), hex }
+  local page = redis.call('ZRANGE', due_calls, start, start + most - 1)
+  table.insert(page, 1, redis.call('ZCOUNT', due_calls, '-inf', '+inf'))
+  return page
+end
+
+-- Returns { body = its index among the reply's bodies }, or false.
+function calls.read(shard, id)
+  local body = select(5, calls.read_message(shard, id))
+  bodies[#bodies + 1] = body
+  return body ~= nil and { body = #bodies }
 end
 
 -- Lets other workers take a call that this one has no slot for. Returns true.

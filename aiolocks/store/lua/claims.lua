@@ -23,15 +23,16 @@ function claims.claim(shard, key, job, owner, ttl, replaces)
   return true
 end
 
--- Passes the claim to `owner` for `ttl` ms, or with 0 frees it. Nothing happens if it has gone on
+-- Passes the claim to `owner` for `ttl` ms (false: those that it has left), or with 0 frees it.
+-- Nothing happens if it has gone on
 -- from the `expected` owner (false: any), as when a retry starts before the try that sent it ends.
 -- Returns true.
 function claims.pass_claim(shard, key, id, expected, owner, ttl)
   local claim = open_record(shard, CLAIM, key)
   local holder = find_holder(claim, id)
   if holder and (not expected or holder.keeper == expected) then
-    holder.keeper, holder.deadline = owner, NOW + ttl
-    claim.holders[1], claim.changed = ttl > 0 and holder or nil, true
+    holder.keeper, holder.deadline = owner, ttl and NOW + ttl or holder.deadline
+    claim.holders[1], claim.changed = ttl ~= 0 and holder or nil, true
   end
   return true
 end

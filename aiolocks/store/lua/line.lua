@@ -17,11 +17,6 @@ function line.call(lock, waiter)
   end
 end
 
-function line.overtake(lock, waiter)
-  notices.tell_caller({ 'overtaken', lock.key, waiter.job, waiter.job_id })
-  waiters.remove(lock, waiter)
-end
-
 -- The first waiter of a lane, once the dead are cleared away.
 function line.head(lock, lane)
   while true do
@@ -45,10 +40,33 @@ function line.head(lock, lane)
   end
 end
 
+-- The first ordered job, once the overdue are passed over, unless it has missed its turn.
+local function ordered_head(lock)
+  local order = need('order')
+  while true do
+    local waiter = line.head(lock, waiters.ORDERED)
+    if not waiter or waiter.token then
+      return waiter
+    elseif not order.is_overdue(lock, waiter) then
+      if not order.has_missed_turn(lock, waiter) then
+        return waiter
+      end
+      lock.order_due = order.pass_by(lock, waiter)
+      return nil
+    elseif budget <= 0 then
+      lock.unfinished = true
+      return nil
+    end
+    budget = budget - 2
+    order.overtake(lock, waiter)
+  end
+end
+
 function line.first_in_line(lock)
   local first
   for lane, state in pairs(lock.line.lanes) do
-    local waiter = state == waiters.ON_TIME and line.head(lock, lane)
+    local head = lane == waiters.ORDERED and ordered_head or line.head
+    local waiter = state == waiters.ON_TIME and head(lock, lane)
     if waiter and (not first or waiter.ticket < first.ticket) then
       first = waiter
     end
@@ -62,10 +80,6 @@ function line.grant(lock, waiter)
     waiter.process, waiter.job, waiter.job_id)
   waiters.start(lock, waiter, holder)
   return holder
-end
-
-function line.turn_deadline(waiter)
-  return waiter.sending or NOW + (waiter.patience or TURN_MS)
 end
 
 -- Once one queue misses a turn, each has to show that it is served before anybody waits for it.
@@ -88,7 +102,7 @@ local function end_missed_turns(lock)
       budget = budget - 1
       local waiter = waiters.read(lock, table.remove(turns, index).id)
       if waiter and waiter.lane == waiters.ORDERED then
-        line.overtake(lock, waiter)
+        need('order').miss_turn(lock, waiter)
       elseif waiter then
         waiters.stand(lock, waiter)
         missed = true
@@ -107,6 +121,10 @@ function line.admit(lock, asker)
   end
   lock.changed = true
   end_missed_turns(lock)
+  local order = lock.line.order
+  if order and order.awaited and order.awaited.missed and lock.line.lanes[waiters.ORDERED] then
+    ordered_head(lock) -- its timeout also runs while those who passed it hold the lock
+  end
   while has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
     local waiter = line.first_in_line(lock)
     if not waiter or not has_room(lock, waiters.limit(lock, waiter)) then
@@ -125,7 +143,10 @@ function line.admit(lock, asker)
         notices.tell_owner(holder.token, { 'grant', holder.token, digits(holder.fence) })
       end
     else
-      waiters.begin_turn(lock, waiter, line.turn_deadline(waiter))
+      waiters.begin_turn(lock, waiter, NOW + TURN_MS)
+      if waiter.lane == waiters.ORDERED then
+        need('order').await(lock, waiter)
+      end
       line.call(lock, waiter)
     end
   end
@@ -144,6 +165,7 @@ end
 -- When the line can next move without anybody's help, or the earlier time already on file.
 function line.next_due(lock)
   local due = lock.unfinished and NOW or lock.head_deadline or math.huge
+  due = math.min(due, lock.order_due or due)
   for _, holder in ipairs(lock.holders) do
     due = math.min(due, holder.deadline)
   end
@@ -157,6 +179,9 @@ function line.save(lock)
   local state, index = lock.line, lock.shard .. 'due'
   if not state.turns[1] and redis.call('EXISTS', waiters.key(lock)) == 0 then
     lock.line = nil
+    if state.order and state.order.queue and state.order.tended then
+      pcall(write, 'ZREM', lock.shard .. 'awaiting:' .. state.order.queue, lock.key)
+    end
     if state.due then
       pcall(write, 'ZREM', index, lock.key)
     end
@@ -173,18 +198,18 @@ function line.save(lock)
   end
 end
 
-local function move(shard, key)
+local function move(shard, key, prepare)
   local lock = open_record(shard, LOCK, key)
   if lock.line then
-    lock.line.due, lock.due_is_known = nil, true
+    prepare(lock)
     line.admit(lock)
     save_record(lock)
   end
 end
 
--- Moves the lines that are due. Returns the ms until the next one is, or false.
-function line.sweep(shard)
-  local index = shard .. 'due'
+-- Moves the lines that an index has as due. Returns the ms until the next one is, or false.
+function line.work_off(shard, index_name, prepare)
+  local index = shard .. index_name
   while true do
     local key, due = unpack(redis.call('ZRANGE', index, 0, 0, 'WITHSCORES'))
     if not key or tonumber(due) > NOW or budget <= 0 then
@@ -192,8 +217,15 @@ function line.sweep(shard)
     end
     budget = budget - 3
     write('ZREM', index, key)
-    pcall(move, shard, key) -- a damaged key is for its own callers to hear of
+    pcall(move, shard, key, prepare) -- a damaged key is for its own callers to hear of
   end
+end
+
+-- Returns as work_off does.
+function line.sweep(shard)
+  return line.work_off(shard, 'due', function(lock)
+    lock.line.due, lock.due_is_known = nil, true
+  end)
 end
 
 return line

@@ -6,11 +6,16 @@ local locks = {}
 -- this to stay present. Its `ticket` gets the old place back, even from a server that forgot it.
 --
 -- job:     { id, name, job_id, queue, order_timeout, stays_queued, resumed }, each optional
--- Returns: the fence, or what waiting.enter says of a busy lock
+-- Returns: the fence, 'dropped' if an operator has cancelled the job, or what waiting.enter says
 function locks.enter(shard, key, token, ttl, limit, presence, ticket, job)
   local lock = open_record(shard, LOCK, key)
   local holder, busy = find_holder(lock, token), nil
   job = job or NONE
+  if job.job_id and (ticket or job.order_timeout) and not holder then -- it has been in a line
+    if redis.call('EXISTS', need('waiters').dropped_key(lock, job.id)) == 1 then
+      return 'dropped'
+    end
+  end
   if not holder and not lock.line and not job.order_timeout and has_room(lock, limit) then
     if not (ticket or job.resumed) then
       refuse_new_work()
@@ -37,13 +42,13 @@ function locks.renew(shard, key, token, ttl, exactly)
   return holder ~= nil
 end
 
--- Gives up whatever `token` has: the lock, or its place in line as the waiter `id`. With
--- `keep_place`, an ordered job stays in line. Returns whether the token held the lock.
-function locks.release(shard, key, token, receipt, id, keep_place)
+-- Gives up whatever `token` has: the lock, or its place in line as the waiter `id`. An ordered
+-- job that will be `back_in` so many ms stays in line. Returns whether the token held the lock.
+function locks.release(shard, key, token, receipt, id, back_in)
   local lock = open_record(shard, LOCK, key)
   local holder = drop_holder(lock, token)
   if lock.line then
-    need('waiting').leave(lock, token, holder, id or token, keep_place)
+    need('waiting').leave(lock, token, holder, id or token, back_in)
   end
   if holder then
     return sign(receipt)

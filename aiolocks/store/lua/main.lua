@@ -1,9 +1,8 @@
 -- Runs the operations in order, saves what they changed, and only then tells anybody.
 -- The reply is JSON [results, notices], followed by any message bodies.
 --
--- An operation that fails gets { error = text } as its result, and the others go on. No other
--- result may encode as a JSON object, as an empty table does. A script has no rollback, so each
--- operation reads all that could fail it before its first write.
+-- An operation that fails gets { error = text } as its result, and the others go on. A script has
+-- no rollback, so each operation reads all that could fail it before its first write.
 
 local RECEIPTS_KEPT, RECEIPT_MS = 32, '60000'
 

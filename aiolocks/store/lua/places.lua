@@ -41,11 +41,11 @@ function places.expect(shard, key, id, grace)
   local waiter = waiters.read(lock, id)
   if waiter and waiter.sending then
     waiters.confirm(lock, waiter, grace and NOW + grace or nil)
-    local turn = waiters.find_turn(lock, id)
-    if turn then
-      turn.deadline = line.turn_deadline(waiter)
+    local awaited = lock.line.order and lock.line.order.awaited
+    if awaited and awaited.id == id then
       line.call(lock, waiter)
     end
+    line.admit(lock)
   end
   return true
 end
@@ -63,6 +63,15 @@ function places.keep_room(shard, key, token, id, ms)
   return true
 end
 
+local function forget_drop(lock, id)
+  local key = waiters.dropped_key(lock, id)
+  local queue = redis.call('GET', key)
+  if queue then
+    write('DEL', key)
+    calls.hang_up(lock, { id = id, queue = queue, called = queue ~= '' })
+  end
+end
+
 -- Takes an absent waiter out of the line. Returns true. `why` is one of
 --   'delayed'  it comes back with its ticket, so only an ordered one needs to keep its place
 --   'gone'     it never will, and an ordered one is reported as overtaken
@@ -70,9 +79,12 @@ end
 function places.dismiss(shard, key, id, why)
   local lock = open_record(shard, LOCK, key)
   local waiter = waiters.read(lock, id)
+  if not waiter and why ~= 'delayed' then
+    forget_drop(lock, id)
+  end
   if waiter and waiter.lane == waiters.ORDERED and why ~= 'left' then
     if why == 'gone' and not waiters.is_running(lock, waiter) then
-      line.overtake(lock, waiter)
+      need('order').overtake(lock, waiter)
     end
   elseif waiter and not (waiter.token or waiters.is_running(lock, waiter)) then
     waiters.remove(lock, waiter)
@@ -81,6 +93,23 @@ function places.dismiss(shard, key, id, why)
   end
   line.admit(lock)
   return true
+end
+
+-- Returns the name of the job, if the waiter has been called and has not come. Otherwise false.
+function places.is_called(shard, key, id)
+  local lock = open_record(shard, LOCK, key)
+  local waiter = waiters.read(lock, id)
+  return waiter ~= nil and waiters.state(lock, waiter) == 'called' and waiter.job or false
+end
+
+-- A parked job's message is going back to a broker. An ordered job keeps its place. Returns true.
+function places.unpark(shard, key, id)
+  local lock = open_record(shard, LOCK, key)
+  local waiter = waiters.read(lock, id)
+  if waiter and waiter.lane == waiters.ORDERED and not waiter.token then
+    waiters.unpark(lock, waiter)
+  end
+  return places.dismiss(shard, key, id, 'delayed')
 end
 
 return places

@@ -11,6 +11,7 @@
 --   turns    { id, limit, deadline } for each absent waiter that room is being kept for
 --   limits   job name -> the limit that it last came with
 --   due      its time in the index of due keys
+--   order    see order.lua
 --   brief    whether the last hold was short
 --
 -- Every waiter has `id`, `lane`, `ticket` and `limit`, and a job also `job` and `job_id`. Its state
@@ -18,7 +19,7 @@
 --
 --   state    is                                          fields                    reached by
 --   sending  an ordered job that is being sent           sending (a deadline)      reserve
---   queued   an ordered job on its way, or between tries                           confirm, depart
+--   queued   an ordered job on its way, or between tries                           confirm, requeue, unpark
 --   present  a task that waits, and can be granted       token, deadline, ttl      arrive
 --   parked   a job that has left its worker slot         queue, message or note    park, depart
 --   called   an absent job that has been sent for        called                    mark_called
@@ -29,7 +30,8 @@
 --
 -- A waiter that is not ordered begins as present, and is gone once it holds the lock.
 -- Further fields: `process` is where it was last present, `patience` an ordered job's
--- order_timeout, and `note` the wake data of a job that stays in its own queue.
+-- order_timeout, `back_at` when its retry is due, and `note` the wake data of a job that stays in
+-- its own queue.
 
 local calls = need('calls')
 local waiters = { HERE = 'here', ORDERED = 'ordered', ON_TIME = 1, LATE = 2 }
@@ -40,6 +42,10 @@ end
 
 function waiters.lane_key(lock, lane)
   return lock.shard .. 'lane:' .. lane .. ':' .. lock.key
+end
+
+function waiters.dropped_key(lock, id)
+  return lock.shard .. 'dropped:' .. id .. ':' .. lock.key
 end
 
 function waiters.lane_of(job)
@@ -172,7 +178,7 @@ function waiters.arrive(lock, waiter, token, ttl, limit, presence, job)
   waiter.lane, waiter.token, waiter.deadline, waiter.process = lane, token, NOW + presence, PROCESS
   waiter.ttl, waiter.limit, waiter.patience = ttl, limit, job.order_timeout
   waiter.job, waiter.job_id = job.name, job.job_id
-  waiter.sending, waiter.note, waiter.called = nil, nil, nil
+  waiter.sending, waiter.note, waiter.called, waiter.back_at = nil, nil, nil, nil
   if lane == waiters.ORDERED and job.stays_queued then
     waiter.queue = job.queue -- so that it can be called between tries
   elseif not waiter.message then
@@ -195,6 +201,20 @@ end
 function waiters.depart(lock, waiter)
   waiter.holder = waiters.is_running(lock, waiter) and waiter.holder or waiter.token
   waiter.token = nil
+  save(lock, waiter)
+end
+
+-- A try has ended, and the job is first in its lane again.
+function waiters.requeue(lock, waiter, due_in)
+  waiter.back_at = due_in > 0 and NOW + due_in or nil
+  save(lock, waiter)
+  waiters.stand(lock, waiter)
+end
+
+-- Its parked message has gone back to a broker.
+function waiters.unpark(lock, waiter)
+  calls.hang_up(lock, waiter)
+  waiter.queue, waiter.message, waiter.note, waiter.called = nil, nil, nil, nil
   save(lock, waiter)
 end
 
@@ -221,6 +241,10 @@ function waiters.remove(lock, waiter)
   waiters.end_turn(lock, waiter.id)
   calls.hang_up(lock, waiter)
   write('HDEL', waiters.key(lock), waiter.id)
+  local order = lock.line.order
+  if order and order.awaited and order.awaited.id == waiter.id then
+    order.awaited = nil
+  end
   if lock.line.lanes[waiter.lane] then
     lock.line.lanes[waiter.lane] = waiters.ON_TIME -- or its new head would never be called
   end

@@ -23,6 +23,9 @@ local function arrive(lock, token, ttl, limit, presence, ticket, job)
   waiters.open_line(lock, waiters.lane_of(job))
   waiter = waiter or { id = id, ticket = tonumber(ticket) or next_number() }
   waiters.arrive(lock, waiter, token, ttl, limit, presence, job)
+  if waiter.lane == waiters.ORDERED then
+    need('order').arrived(lock, waiter, job, presence)
+  end
 
   -- Its turn was given under the stored limit, and it may have come back with a lower one.
   if waiters.end_turn(lock, id) and has_room(lock, limit) then
@@ -70,14 +73,14 @@ function waiting.enter(lock, token, ttl, limit, presence, ticket, job)
 end
 
 -- The rest of locks.release. `holder` is what the token held, if anything.
-function waiting.leave(lock, token, holder, id, keep_place)
+function waiting.leave(lock, token, holder, id, back_in)
   local waiter = (not holder or holder.place) and waiters.read(lock, id)
   if waiter and (waiter.token == token or waiter.holder == token) then
     local next_try_is_here = waiter.token ~= nil and waiter.token ~= token
-    if not (next_try_is_here or (keep_place and waiter.lane == waiters.ORDERED)) then
+    if not (next_try_is_here or (back_in and waiter.lane == waiters.ORDERED)) then
       waiters.remove(lock, waiter)
     elseif holder then
-      waiters.stand(lock, waiter)
+      waiters.requeue(lock, waiter, back_in or 0)
     elseif not next_try_is_here then
       waiters.depart(lock, waiter)
     end
