@@ -7,7 +7,8 @@ from inspect import isawaitable
 from typing import Any, get_args
 
 from . import options
-from .events import Deferred, Event, EventName, Lost, Overtaken, Skipped
+from .event_log import EventLog
+from .events import Event, EventName
 
 log = logging.getLogger("aiolocks")
 
@@ -18,27 +19,14 @@ LISTENER_TIMEOUT = 60.0
 _NAMES: tuple[str, ...] = get_args(EventName)
 
 
-def log_event(event: Event) -> None:
-    """The default listener. It uses %r throughout, so that a key cannot forge a log line."""
-    if isinstance(event, Skipped):
-        log.warning("skipped %r (%s): %s", event.job, event.reason, event.why)
-    elif isinstance(event, Lost):
-        text = "lost %r (%s) after %.1f s: fence %d, job %r"
-        log.warning(text, event.key, event.reason, event.held, event.fence, event.job_id)
-    elif isinstance(event, Overtaken):
-        log.warning("passed over %r, job %r, in line for %r", event.job, event.job_id, event.key)
-    elif isinstance(event, Deferred):
-        text = "deferred %r, job %r, for up to %.1f s: %r is %s"
-        log.info(text, event.job, event.job_id, event.delay, event.key, event.reason)
-
-
 class Listeners:
     def __init__(self) -> None:
         # Tuples, so that a listener may remove itself while it runs.
         self.by_name: dict[str, tuple[Listener, ...]] = dict.fromkeys(_NAMES, ())
         self._tasks: set[asyncio.Task[None]] = set()
+        self._event_log = EventLog()
         for name in ("skipped", "lost", "overtaken", "deferred"):
-            self.add(name, log_event)
+            self.add(name, self._event_log)
 
     @staticmethod
     def names(name: str) -> tuple[str, ...]:
@@ -68,6 +56,7 @@ class Listeners:
 
     async def drain(self, timeout: float) -> None:
         """Give this loop's async listeners a moment to finish, and then stop them."""
+        self._event_log.flush()
         loop, current = asyncio.get_running_loop(), asyncio.current_task()
         if tasks := [t for t in list(self._tasks) if t.get_loop() is loop and t is not current]:
             _, hanging = await asyncio.wait(tasks, timeout=timeout)

@@ -18,9 +18,9 @@ locks = Locks(os.environ["REDIS_URL"])
 
 @locks.without_overlapping("account:{account_id}", shared=True)
 async def deposit(ctx, account_id: int, amount: int) -> int:
-    balance = int(await ctx["redis"].get(f"balance:{account_id}") or 0)
+    balance = int(await ctx["redis"].get(f"arq-balance:{account_id}") or 0)
     await asyncio.sleep(0.01)
-    await ctx["redis"].set(f"balance:{account_id}", balance + amount)
+    await ctx["redis"].set(f"arq-balance:{account_id}", balance + amount)
     return balance + amount
 
 

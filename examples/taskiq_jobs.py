@@ -27,9 +27,9 @@ broker = (
 @broker.task
 @locks.without_overlapping("account:{account_id}", shared=True)
 async def deposit(account_id: int, amount: int) -> int:
-    balance = int(await redis.get(f"balance:{account_id}") or 0)
+    balance = int(await redis.get(f"taskiq-balance:{account_id}") or 0)
     await asyncio.sleep(0.01)
-    await redis.set(f"balance:{account_id}", balance + amount)
+    await redis.set(f"taskiq-balance:{account_id}", balance + amount)
     return balance + amount
 
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from ..errors import LockUnavailable
 from ..locks import Locks
-from . import doctor, keys, run, watch
+from . import doctor, keys, lines, run, watch
 from .text import complain
 
 USAGE_ERROR, UNAVAILABLE = 2, 69
@@ -27,9 +27,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="aiolocks", description="See who holds what, and free exactly one key.")
+    parser = _Parser(prog="aiolocks", description="See who holds what, and mend a key or its line.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True, dest="name")
     keys.add_commands(commands)
+    lines.add_commands(commands)
     run.add_command(commands)
     watch.add_command(commands)
     doctor.add_command(commands)
@@ -53,7 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words, command = run.split_off_command(words)
     parser = _parser()
     given = argparse.Namespace(url=os.environ.get("AIOLOCKS_URL"), namespace="aiolocks")
-    args = parser.parse_args(words, given)
+    args, unknown = parser.parse_known_args(words, given)
+    if unknown and args.name == "run" and not command:
+        parser.error("run needs `--` before its command: aiolocks run KEY -- COMMAND...")
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.command = command
     if not args.url:
         parser.error("say which Redis with --url or AIOLOCKS_URL")

@@ -1,7 +1,8 @@
 """`doctor`: is this server fit for locks, and is every parked job being served?"""
 
+import asyncio
+import json
 from argparse import Namespace
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
@@ -10,12 +11,14 @@ from ..leases import operator, queues
 from ..leases.space import LockSpace
 from ..locks import Locks, space_of
 from ..store import survey
-from ..store.layout import CALLS, LOCK
+from ..store.layout import LOCK
 from ..store.replies import Busy
 from ..store.store import JobRef, result
+from .standstill import explain
 from .text import safe
 
 OLDEST = (6, 2)
+TURN = 2.1
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 
 
@@ -24,10 +27,12 @@ class Finding(NamedTuple):
     topic: str
     text: str
     remedy: str = ""
+    command: str = ""
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check the server; exit 1 if there is a problem")
+    parser.add_argument("--json", action="store_true", help="print an array of findings")
     parser.set_defaults(handler=doctor)
 
 
@@ -41,10 +46,15 @@ async def doctor(locks: Locks, args: Namespace) -> int:
         findings += [each._replace(text=where + each.text) for each in _examine(server)]
     try:
         findings += [each async for each in _parked_jobs(space)]
+        findings += [each async for each in _lines(space)]
     except LockUnavailable as error:
         findings.append(Finding(NOTE, "parked jobs", f"could not look: {error}"))
-    for level, topic, text, remedy in findings:
-        print(f"{level:9}{topic:13}{safe(text)}" + (f"\n{'':22}-> {remedy}" if remedy else ""))
+    if args.json:
+        print(json.dumps([each._asdict() | {"level": each.level.lower()} for each in findings]))
+    for level, topic, text, remedy, command in () if args.json else findings:
+        print(f"{level:9}{topic:13}{safe(text)}")
+        for line in filter(None, (remedy and f"-> {remedy}", command and f"   {command}")):
+            print(f"{'':22}{line}")
     return int(any(each.level == PROBLEM for each in findings))
 
 
@@ -110,19 +120,30 @@ async def _rehearse(space: LockSpace) -> bool:
 
 
 async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
-    counts: Counter[str] = Counter()
-    async for snapshot in operator.scan(space, "*", only_contended=True):
-        line = await operator.line(space, snapshot.key, 100)
-        counts.update(each.queue for each in line if each.queue and each.state != "present")
-    # A parked message can outlive its place in line.
-    async for names in space.loop_state().store.scan_keys(CALLS, "*"):
-        counts |= Counter(set(names))
-    for queue, count in sorted(counts.items()):
-        text = f"{count} or more wait for the queue {queue}"
-        if workers := await queues.count_workers(space, queue):
-            yield Finding(OK, "parked jobs", f"{text}, which has {workers} worker processes")
+    backlog = await queues.backlog(space)
+    for each in backlog:
+        text = f"{each.parked} wait for the queue {each.queue}"
+        if each.served:
+            yield Finding(OK, "parked jobs", f"{text}, which has workers")
         else:
-            remedy = "Start a worker for that queue, with LockMiddleware. The jobs are kept."
+            remedy = (
+                "Start a worker for that queue, with LockMiddleware. The jobs are kept. After a "
+                "rollback or a move of a Taskiq queue, use `aiolocks requeue`."
+            )
             yield Finding(PROBLEM, "parked jobs", f"{text}, which no worker is serving", remedy)
-    if not counts:
+    if not backlog:
         yield Finding(OK, "parked jobs", "there are none")
+
+
+async def _lines(space: LockSpace) -> AsyncIterator[Finding]:
+    keys = [key async for key in operator.contended_keys(space)]
+    lines = await asyncio.gather(*(operator.line(space, key, 1) for key in keys))
+    if any(each.turn == "open" for line in lines for each in line):
+        await asyncio.sleep(TURN)  # to see whether those jobs come
+        lines = await asyncio.gather(*(operator.line(space, key, 1) for key in keys))
+    found = [await explain(space, key, line) for key, line in zip(keys, lines, strict=True)]
+    for each in sorted(filter(None, found)):
+        text = f"{each.key!r} stands still: {each.text}"
+        yield Finding(PROBLEM, "lines", text, each.remedy, each.command)
+    if not any(found):
+        yield Finding(OK, "lines", "none stands still while it has room")

@@ -7,9 +7,12 @@ from typing import Any
 from ..leases import operator
 from ..locks import Locks, space_of
 from ..snapshot import Holder, Snapshot
-from .text import HEADINGS, complain, duration, holder_rows, safe, table
+from .standstill import explain
+from .text import HEADINGS, command, complain, duration, holder_rows, safe, table
 
 LINE_SHOWN = 50
+
+_WAITER_FIELDS = ("state", "process", "job", "job_id", "queue", "waited", "ordered")
 
 
 def add_commands(commands: Any) -> None:
@@ -20,6 +23,7 @@ def add_commands(commands: Any) -> None:
 
     parser = commands.add_parser("show", help="show one key's holders and its line")
     parser.add_argument("key")
+    parser.add_argument("--json", action="store_true", help="print an object")
     parser.set_defaults(handler=show)
 
     parser = commands.add_parser("release", help="free one lock or claim; exit 1 if it was free")
@@ -41,7 +45,16 @@ async def list_keys(locks: Locks, args: Namespace) -> int:
 
 async def show(locks: Locks, args: Namespace) -> int:
     snapshot = await locks.inspect(args.key)
-    line = (await operator.line(space_of(locks), args.key, LINE_SHOWN))[:LINE_SHOWN]
+    line = await operator.line(space := space_of(locks), args.key, LINE_SHOWN)
+    standstill, line = await explain(space, args.key, line), line[:LINE_SHOWN]
+    if args.json:
+        waiters = [{name: getattr(each, name) for name in _WAITER_FIELDS} for each in line]
+        details = {"line": waiters, "standstill": standstill and standstill._asdict()}
+        print(json.dumps(_as_object(snapshot) | details))
+        return 0
+    if not (snapshot.holders or snapshot.waiting):
+        print(safe(f"{args.key}: no lock, claim or line has this name (see `aiolocks list`)"))
+        return 0
     print(f"{safe(args.key)}: {len(snapshot.holders)} holding, {snapshot.waiting} waiting")
     if snapshot.holders:
         rows = [
@@ -50,11 +63,14 @@ async def show(locks: Locks, args: Namespace) -> int:
         ]
         print("", *table([("TOKEN", "FENCE", *HEADINGS[1:-1]), *rows]), sep="\n")
     if line:
-        rows = [(place, *each[:-1], duration(each.waited)) for place, each in enumerate(line, 1)]
+        rows = [(place, *each[:5], duration(each.waited)) for place, each in enumerate(line, 1)]
         headings = ("PLACE", "STATE", "LAST SEEN IN", "JOB", "JOB ID", "QUEUE", "WAITED")
         print("", *table([headings, *rows]), sep="\n")
     if snapshot.waiting > len(line):
         print(f"and {snapshot.waiting - len(line)} more")
+    if standstill is not None:
+        print("", safe(f"It stands still: {standstill.text}"), standstill.remedy, sep="\n")
+        print(f"  {standstill.command}")
     return 0
 
 
@@ -64,7 +80,11 @@ async def release(locks: Locks, args: Namespace) -> int:
         print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
     if not removed.holders:
         by = " by that token" if args.token else ""
-        complain(f"{args.key!r} is not held{by} (see `aiolocks list`)")
+        hint = " (see `aiolocks list`)"
+        if removed.waiting and not args.token:
+            hint = f", but {removed.waiting} wait for it. To pass over the first: "
+            hint += command(space_of(locks), "skip", args.key)
+        complain(f"{args.key!r} is not held{by}{hint}")
     return 0 if removed.holders else 1
 
 

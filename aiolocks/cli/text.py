@@ -1,8 +1,10 @@
 """Text for a terminal. Keys and job ids are other people's input, so none is printed raw."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 
+from ..leases.space import LockSpace
 from ..snapshot import Snapshot
 
 _WIDEST_COLUMN = 60
@@ -47,3 +49,17 @@ def holder_rows(snapshot: Snapshot) -> list[Sequence[object]]:
         for each in snapshot.holders
     ]
     return [(snapshot.key, *cells, snapshot.waiting) for cells in holders or [(None,) * 6]]
+
+
+def command(space: LockSpace, name: str, key: str, *options: str) -> str:
+    """One that can be pasted into bash. The URL may have a password, so it is left out."""
+    words = ["aiolocks", name, *options]
+    if space.layout.namespace != "aiolocks":
+        words.append(f"--namespace={_quoted(space.layout.namespace)}")
+    return " ".join([*words, *["--"] * key.startswith("-"), _quoted(key)])
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + safe(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"

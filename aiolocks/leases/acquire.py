@@ -151,3 +151,8 @@ def leave_lines(space: LockSpace, requests: Sequence[Request]) -> list[Answer[bo
     """Give up any place or turn that an absent caller has there. An ordered place is kept."""
     store = space.loop_state().store
     return [store.dismiss(each.shard, each.key, each.waiter_id, "delayed") for each in requests]
+
+
+def line_of(space: LockSpace, standing: Standing) -> tuple[str, str]:
+    """The shard and key of the line that it stands in."""
+    return space.layout.shard(standing.line), standing.line

@@ -1,10 +1,13 @@
 """Prometheus metrics: `locks.on("*")(PrometheusListener())`."""
 
 import sys
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..events import Event
 from ..extras import require
+from ..locks import Locks
+from .backlog import OLDEST, BacklogGauges
 from .instruments import BUCKETS, COUNTERS, HISTOGRAMS, Instrument, readings
 
 if TYPE_CHECKING:
@@ -41,3 +44,26 @@ class PrometheusListener:
             )
         for each in COUNTERS:
             self._metrics[each] = Counter(*each, "aiolocks", registry=registry)
+
+
+class BacklogCollector:
+    """`REGISTRY.register(BacklogCollector(locks))`, in any process. Each scrape asks Redis.
+
+    The `queues` named here read 0 even before any job of theirs has been parked.
+    """
+
+    def __init__(self, locks: Locks, *, queues: Iterable[str] = ()) -> None:
+        self._gauges = BacklogGauges(locks, queues)
+
+    def describe(self) -> list[Any]:
+        return []  # or registering it would ask Redis
+
+    def collect(self) -> Iterator[Any]:
+        from prometheus_client.core import GaugeMetricFamily
+
+        for gauge, values in self._gauges.read().items():
+            name, unit = f"aiolocks_{gauge.name}", "seconds" if gauge is OLDEST else ""
+            family = GaugeMetricFamily(name, gauge.description, labels=gauge.labels, unit=unit)
+            for queue, value in values.items():
+                family.add_metric([queue], value)
+            yield family

@@ -133,7 +133,8 @@ class App:
         return self._find_task(name)
 
     def entry(self):
-        logging.basicConfig(level=logging.INFO)  # Taskiq forgets to in a forkserver's child
+        # Taskiq forgets to in a forkserver's child.
+        logging.basicConfig(level=logging.INFO, format="[%(asctime)s][%(name)s] %(message)s")
         return self.broker
 
     async def start_worker(self, **options):

@@ -1,6 +1,7 @@
 """Whole processes: the stock `arq` and `taskiq worker` commands, at scale and being killed."""
 
 import random
+import re
 import signal
 
 import pytest
@@ -62,7 +63,8 @@ async def test_two_thousand_jobs_on_one_key(stock, server):
     await stock.done(2001)
     assert sorted(map(int, stock.list("done"))) == list(range(2001))
     assert server.client.get("balance:0") == "2000"
-    assert 2001 <= pickups(workers) <= 2.5 * 2000
+    assert pickups(workers) == 2001  # as far as the log shows: blocked ones are summarised
+    assert 1 <= sum(w.output.count("'account:0' is busy, with") for w in workers) < 20
     assert not [w for w in workers if "Traceback" in w.output or "try=" in w.output]
 
 
@@ -144,3 +146,16 @@ async def test_a_producer_killed_in_mid_send_frees_its_claim(stock, locks, spawn
     await stock.send("gated", 1)
     assert not events
     assert await locks.force_release("unique:gated:1")
+
+
+async def test_our_log_lines_have_the_workers_own_format(stock, locks):
+    stock.configure()
+    (worker,) = await stock.workers(1)
+    async with locks.lock("k"):
+        for n in range(300):
+            handle = await stock.send("say", n)
+        await worker.says("'k' is busy, with 300 in line")
+    await stock.app.result(handle)
+    ours = [line for line in worker.output.splitlines() if "'k' is busy" in line]
+    assert len(ours) < 6 and "retrying job" not in worker.output
+    assert all(re.match(r"\d\d:\d\d:\d\d: |\[\d{4}-.*\]\[aiolocks\]", line) for line in ours)

@@ -60,6 +60,7 @@ async def test_a_duplicate_is_logged_whatever_its_listener_does(app, locks, capl
     await app.send(job)
     locks.on("skipped")(lambda event: 1 / 0)
     await app.send(job)
+    await locks.aclose()  # which writes the summary
     lines = [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
     assert len(lines) == 2
     assert all("unique:job:k" in line and app.id_of(first) in line for line in lines)

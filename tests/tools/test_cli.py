@@ -213,7 +213,7 @@ async def test_doctor_finds_parked_jobs_that_no_worker_serves(cli, app, locks, e
         handle = await app.send(job)
         await events.wait("deferred")
         status, output = await cli("doctor")
-        assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 5
+        assert status == 0 and [line[:2] for line in output.splitlines()] == ["ok"] * 6
         await app.stop_workers()
         status, output = await cli("doctor")
         assert status == 1 and "no worker is serving" in output and "Start a worker" in output

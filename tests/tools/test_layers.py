@@ -10,11 +10,13 @@ LAYERS = [
     {"trouble", "frameworks"},
     {"store"},
     {"options"},
+    {"event_log"},
     {"listeners"},
     {"leases"},
     {"jobs"},
     {"locks"},
-    {"integrations.arq", "integrations.taskiq", "metrics", "cli", "testing"},
+    {"integrations.arq", "integrations.taskiq", "metrics", "testing"},
+    {"cli"},
     {"__init__", "__main__", "integrations.__init__"},
 ]
 

@@ -35,15 +35,18 @@ class WorkerHooks:
         self._loads = worker.deserializer or pickle.loads
         if self._jobs:
             self._check_serializers()
+            worker.stop_cleanly()
         worker.install(self, {name: _body(worker.entries[name].coroutine) for name in self._jobs})
-        worker_log.addFilter(_is_not_a_skip)
+        worker_log.addFilter(_is_worth_logging)
+        _log_as_arq_does()
 
     def prepare(self) -> None:
         """A worker can be run more than once, and this is called each time."""
         worker = self._worker
         worker.keep_hooks_off_pool()
         queues = Queues(worker.pool)
-        self._facts = WorkerFacts(worker, queues, Waker(self._space, queues, worker), self._dumps)
+        waker = Waker(self._space, queues, worker, self._jobs)
+        self._facts = WorkerFacts(worker, queues, waker, self._dumps)
         worker.set_context("redis", Dispatcher(worker.pool, self._locks, functions=self._entries))
         if not worker.retries:  # a blocked job has not been tried, so it still has to come back
             worker.retry_only_if(lambda: bool((pickup := current_pickup.get()) and pickup.blocked))
@@ -120,8 +123,20 @@ def _body(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _is_not_a_skip(record: logging.LogRecord) -> bool:
-    """ARQ logs any job that raises as an error. A skip has its own line already."""
-    pickup = current_pickup.get()
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """ARQ would log a blocked job as started and retried, and a skipped one as an error.
+
+    Each has a line of ours, which names the key.
+    """
+    if (pickup := current_pickup.get()) is None or record.funcName != "run_job":
+        return True
     error = record.exc_info[1] if record.exc_info else None
-    return not (pickup is not None and isinstance(error, JobSkipped) and error is pickup.refusal)
+    return not (pickup.blocked or (isinstance(error, JobSkipped) and error is pickup.refusal))
+
+
+def _log_as_arq_does() -> None:
+    """The `arq` command gives only its own logger a handler."""
+    ours, arqs = logging.getLogger("aiolocks"), logging.getLogger("arq")
+    if arqs.handlers and not ours.hasHandlers():
+        ours.handlers = list(arqs.handlers)
+        ours.setLevel(ours.level or arqs.level)

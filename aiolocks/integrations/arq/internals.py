@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
+from time import monotonic
 from typing import Any, Protocol, cast
 
 from arq import ArqRedis, constants
@@ -19,6 +21,8 @@ Entry = Function | CronJob
 
 worker_log = logging.getLogger("arq.worker")
 
+STOP_WITHIN = 3.0
+
 _ATTACHED = "_aiolocks"
 _HOOKS = ("on_startup", "on_job_start", "on_job_end", "on_shutdown")
 
@@ -26,7 +30,7 @@ _HOOKS = ("on_startup", "on_job_start", "on_job_end", "on_shutdown")
 _USES = {
     "main": ("on_startup",),
     "close": ("on_shutdown",),
-    "start_jobs": ("job_counter", "max_jobs", "sem", "tasks"),
+    "start_jobs": ("job_counter", "max_jobs", "sem", "tasks", "in_progress_timeout_s"),
     "run_job": (
         *("job_deserializer", "job_serializer", "functions", "on_job_start", "on_job_end"),
         *("job_tasks", "retry_jobs"),
@@ -82,6 +86,8 @@ class RunningWorker:
         self._worker = worker
         self.queue = worker.queue_name
         self.entries: dict[str, Entry] = dict(worker.functions)
+        self._start_jobs = worker.start_jobs
+        self._cancelled_run: object = None  # the main task, once it has been told to stop
         self.is_burst = worker.burst
         self.can_abort = worker.allow_abort_jobs
         self.expires_extra_ms = worker.expires_extra_ms
@@ -147,7 +153,7 @@ class RunningWorker:
     @property
     def takes_jobs(self) -> bool:
         worker = self._worker
-        if not worker.allow_pick_jobs or worker.max_burst_jobs >= 0:
+        if self.is_draining or worker.max_burst_jobs >= 0:
             return False
         return worker.main_task is None or not worker.main_task.done()
 
@@ -162,21 +168,103 @@ class RunningWorker:
             return False
         before = worker.tasks.get(job_id.decode())
         try:
-            await worker.start_jobs([job_id])
+            await self._start_jobs([job_id])
         except Exception:
             worker.job_counter -= 1
             worker.sem.release()
             raise
         return worker.tasks.get(job_id.decode()) not in (before, None)
 
-    async def stop_stragglers(self) -> None:
-        """ARQ misses a job that was still being started when it cancelled the others."""
-        worker = self._worker
-        while late := [task for task in worker.tasks.values() if not task.done()]:
-            for body in worker.job_tasks.keys() & worker.tasks.keys():
-                if not worker.tasks[body].cancelling():
-                    worker.tasks[body].cancel()
-            await asyncio.wait(late, timeout=0.01)
+    # Stopping
+
+    @property
+    def is_stopping(self) -> bool:
+        # Not `main_task.cancelling()`, which redis-py's own timeouts also make true.
+        main = self._worker.main_task
+        return main is not None and (main is self._cancelled_run or main.cancelled())
+
+    @property
+    def is_draining(self) -> bool:
+        return self.is_stopping or not self._worker.allow_pick_jobs
+
+    @property
+    def marker_lasts(self) -> float:
+        return float(self._worker.in_progress_timeout_s)
+
+    def stop_cleanly(self) -> None:
+        """At a signal ARQ cancels its tasks wherever they are, and only copes inside a job's body.
+
+        Anywhere else it leaves the job marked as running for minutes, and skips `on_shutdown`.
+        """
+        worker, start_jobs = self._worker, self._start_jobs
+
+        async def start_jobs_to_the_end(job_ids: list[bytes]) -> None:
+            remaining: Any = takewhile(lambda _: not self.is_stopping, job_ids)
+            starting = asyncio.create_task(start_jobs(remaining))
+            try:
+                await asyncio.shield(starting)
+            except asyncio.CancelledError:
+                self._cancelled_run = worker.main_task
+                await asyncio.wait([starting], timeout=STOP_WITHIN)
+                raise
+
+        worker.start_jobs = start_jobs_to_the_end  # type: ignore[method-assign]
+        worker.tasks = _Pickups(worker, lambda: self.is_stopping)
+
+    async def wait_for_pickups(self) -> None:
+        """ARQ misses one that was still being started when it waited for the others."""
+        if late := [each for each in self._worker.tasks.values() if not each.done()]:
+            for each in late:
+                each.cancel()
+            await asyncio.wait(late)
+
+
+class _Pickups(dict[str, Any]):
+    """Stands in for `Worker.tasks`."""
+
+    def __init__(self, worker: Worker, is_stopping: Callable[[], bool]) -> None:
+        super().__init__(worker.tasks)
+        self._bodies = worker.job_tasks
+        self._is_stopping = is_stopping
+
+    def __setitem__(self, job_id: str, task: "asyncio.Task[Any]") -> None:
+        def is_in_body() -> bool:
+            return job_id in self._bodies and not self._bodies[job_id].done()
+
+        super().__setitem__(job_id, pickup := _CancelledInBody(task, is_in_body))
+        if self._is_stopping():
+            pickup.cancel()
+
+
+class _CancelledInBody(asyncio.Future[Any]):
+    """Ends as `task` does, and holds a cancellation back until that is in the job's body."""
+
+    def __init__(self, task: "asyncio.Task[Any]", is_in_body: Callable[[], bool]) -> None:
+        super().__init__()
+        self._task = task
+        self._is_in_body = is_in_body
+        self._cancel_by: float | None = None
+        task.add_done_callback(self._task_ended)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._cancel_by is None and not self.done():
+            self._cancel_by = monotonic() + STOP_WITHIN
+            self._try_to_cancel(self._cancel_by)
+        return not self.done()
+
+    def _try_to_cancel(self, deadline: float) -> None:
+        if self._is_in_body() or monotonic() > deadline:  # a hook of the user's may never end
+            self._task.cancel()
+        elif not self._task.done():
+            self.get_loop().call_later(0.002, self._try_to_cancel, deadline)
+
+    def _task_ended(self, task: "asyncio.Task[Any]") -> None:
+        if task.cancelled():
+            super().cancel()
+        elif (error := task.exception()) is not None:
+            self.set_exception(error)
+        else:
+            self.set_result(task.result())
 
 
 class _Condition:

@@ -78,6 +78,9 @@ class Pickup(Delivery):
             self._run = Run(self._job, self)  # for a job that has lost its rules, that is all
             if self._job.rules and not await self._run.start():
                 self.refusal = Retry()
+            elif self._job.rules and self._facts.worker.is_stopping:  # it would only lose a try
+                self.refusal = Retry()
+                await self.put_back(0, parked=False)
         except asyncio.CancelledError as error:
             # Raised here, it would leave the job marked as running. ARQ expects it from the body.
             self.refusal = error

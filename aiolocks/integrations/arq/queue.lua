@@ -51,6 +51,12 @@ function ops.has_lost()
   return (not queued or redis.call('ZSCORE', ABORTS, ID)) and 1 or 0
 end
 
+-- A marker's time left tells its age. Returns 1 if it was deleted.
+function ops.unmark_if_below(time_left)
+  local left = redis.call('PTTL', IN_PROGRESS .. ID)
+  return left >= 0 and left <= tonumber(time_left) and redis.call('DEL', IN_PROGRESS .. ID) or 0
+end
+
 -- Returns the first jobs that are due and that nobody has started.
 function ops.next_due(most, look_at)
   local ids = {}

@@ -54,5 +54,8 @@ class Queues:
     async def unmark(self, job_id: str) -> None:
         await self._pool.delete(in_progress_key_prefix + job_id)
 
+    async def unmark_if_below(self, job_id: str, seconds_left: float) -> bool:
+        return bool(await self._call("unmark_if_below", "", job_id, round(seconds_left * 1000)))
+
     async def _call(self, operation: str, queue: str, job_id: str, *args: Any) -> Any:
         return await self._script([queue], [operation, job_id, timestamp_ms(), *args])

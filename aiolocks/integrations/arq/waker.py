@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextvars import copy_context
 from functools import partial
 from typing import Any
 
 from ... import frameworks
 from ...jobs.inbox import Inbox
+from ...jobs.job import Job
 from ...leases.space import LockSpace
 from ...store.replies import Call
 from ...store.servers import FAILURES
+from ...store.store import Absence
 from ...timer import Timer
 from .internals import RunningWorker
 from .queue import Queues
@@ -25,8 +27,11 @@ SLOT_CHECK = 0.005
 
 
 class Waker:
-    def __init__(self, space: LockSpace, queues: Queues, worker: RunningWorker) -> None:
+    def __init__(
+        self, space: LockSpace, queues: Queues, worker: RunningWorker, jobs: Mapping[str, Job]
+    ) -> None:
         self._space = space
+        self._jobs = jobs
         self._queues = queues
         self._worker = worker
         self._inbox: Inbox | None = None  # while the worker runs
@@ -57,6 +62,8 @@ class Waker:
     def advance(self) -> None:
         """Give the free slots to called jobs, and now and then to the queue."""
         worker = self._worker
+        if worker.is_draining:
+            self.stop()  # so that calls go to the other workers
         if (inbox := self._inbox) is None:
             return
         while not worker.takes_jobs or worker.free_slots > self._waking:
@@ -75,7 +82,7 @@ class Waker:
         self.stop()
         if self._tasks:
             await asyncio.wait(self._tasks)
-        await self._worker.stop_stragglers()
+        await self._worker.wait_for_pickups()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._waking += 1
@@ -112,16 +119,28 @@ class Waker:
             state = await wake()
         finally:
             self._waking -= 1
+        store = self._space.loop_state().store
         for pause in PAUSES:
-            if state == "due" and (
-                await self._worker.start(call.job_id.encode()) or not self._worker.takes_jobs
-            ):
+            if state == "due" and await self._worker.start(call.job_id.encode()):
                 return
-            if state in ("gone", "later") or self._inbox is None:
+            if self._worker.is_draining and state != "gone":
+                store.share(call.shard, call.queue, call.id)
+                return
+            if state in ("gone", "later") or (state == "due" and not self._worker.takes_jobs):
                 break
             await asyncio.sleep(pause)
             state = await wake()
-        if state in ("gone", "running") and self._inbox is not None:
-            self._space.loop_state().store.dismiss(
-                call.shard, call.key, call.waiter_id, "gone" if state == "gone" else "delayed"
-            )
+        if state == "running" and await self._clear_stale_marker(call):
+            store.share(call.shard, call.queue, call.id)
+        elif state in ("gone", "running"):
+            why: Absence = "gone" if state == "gone" else "delayed"
+            store.dismiss(call.shard, call.key, call.waiter_id, why)
+
+    async def _clear_stale_marker(self, call: Call) -> bool:
+        """A job that was marked as running a whole ttl ago, and has not come for its lock since
+        it was called, has lost its worker."""
+        name = await self._space.loop_state().store.is_called(call.shard, call.key, call.waiter_id)
+        if not isinstance(name, str) or name not in self._jobs:
+            return False
+        ttl = max([rule.ttl or 0 for rule in self._jobs[name].rules]) or self._space.ttl
+        return await self._queues.unmark_if_below(call.job_id, self._worker.marker_lasts - ttl)

@@ -83,6 +83,8 @@ class Feed:
         message, self._ahead = self._ahead, None
         if message is not None:
             self.inbox.queue_had_a_turn()
+            if self._worker.unread is not None and isinstance(message, AckableMessage):
+                self._worker.unread.start(message)
         return message
 
     def _pop(self) -> AckableMessage:

@@ -47,7 +47,7 @@ class LockMiddleware(TaskiqMiddleware):
             raise ValueError(f"queue must be a name or None, not {queue!r}")
         self._locks = locks
         self._park = park if park is None else options.flag("park", park)
-        self._queue = queue
+        self.queue = queue
 
     def set_broker(self, broker: AsyncBroker) -> None:
         internals.check()
@@ -55,7 +55,7 @@ class LockMiddleware(TaskiqMiddleware):
         if any(isinstance(each, _Hooks) for each in broker.middlewares):
             raise TypeError("this broker has LockMiddleware already")
         super().set_broker(broker)
-        internals.put_first(broker, _Hooks(broker, self._locks, self._park, self._queue))
+        internals.put_first(broker, _Hooks(broker, self._locks, self._park, self.queue))
 
 
 class _Hooks(TaskiqMiddleware):
@@ -67,7 +67,7 @@ class _Hooks(TaskiqMiddleware):
         self._facts = BrokerFacts(broker, space)
         self._tasks = Tasks(broker, space)
         self._serving = Serving(broker, space, self._tasks, self._facts, park, queue)
-        self._worker = Worker(broker, broker.kick)
+        self._worker = Worker(broker, broker.kick, space)
         self._sender = Sender(broker, self._tasks, broker.kick, self._facts.can_delay)
         self._listen_to_broker = broker.listen
         broker.kick = self._sender.kick  # type: ignore[method-assign]
@@ -84,6 +84,7 @@ class _Hooks(TaskiqMiddleware):
                     await self._serving.may_park()
 
     async def shutdown(self) -> None:
+        await self._worker.rescue_unread()  # again, for those that were waiting in their slots
         await self._space.aclose()
 
     def pre_send(self, message: TaskiqMessage) -> TaskiqMessage:

@@ -185,6 +185,8 @@ class Pickup(Delivery):
         elif isinstance(self._arrival.message, bytes):
             while not await worker.hand_back(self._restamped()):  # noqa: ASYNC110 - it is a retry
                 await asyncio.sleep(HAND_BACK_EVERY)
+        elif worker.unread is not None:
+            worker.unread.give_up(self._arrival.message)
         raise Vanish
 
     async def _vanish(self, state: Literal["settled", "elsewhere"], acknowledge: bool) -> NoReturn:

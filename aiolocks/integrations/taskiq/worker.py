@@ -10,14 +10,17 @@ from taskiq.receiver import Receiver
 
 from ...jobs.delivery import Interrupted
 from ...jobs.inbox import Inbox
+from ...leases.space import LockSpace
 from ...trouble import Trouble
 from .messages import rewrite
+from .streams import UnreadBatch
 
 Kick = Callable[[BrokerMessage], Awaitable[None]]
 
 
 class Worker:
-    def __init__(self, broker: AsyncBroker, kick: Kick) -> None:
+    def __init__(self, broker: AsyncBroker, kick: Kick, space: LockSpace) -> None:
+        self.unread = UnreadBatch(broker, space) if UnreadBatch.applies_to(broker) else None
         self.broker = broker
         self.queue = ""  # set once it is known that messages can be parked
         self.inbox: Inbox | None = None
@@ -40,8 +43,16 @@ class Worker:
         for wait in self._waits:
             if not wait.expired():
                 wait.reschedule(0)
+        await self.rescue_unread()
         if self._lent:
             await asyncio.wait(self._lent)
+
+    async def rescue_unread(self) -> None:
+        if self.unread is not None and self.listens:
+            try:
+                await self.unread.rescue(self.queue)
+            except Exception as error:  # the broker still has them, and brings them back later
+                self._stuck.began(repr(error))
 
     @asynccontextmanager
     async def waiting_in_slot(self, receiver: Receiver) -> AsyncIterator[None]:
