@@ -74,14 +74,19 @@ end
 
 function order.arrived(lock, waiter, job, presence)
   local state = state_of(lock)
-  -- With no queue, no worker tends the line, and the job's own heartbeats move the clock.
-  tick(state, not state.marks[1] and 0 or job.queue and LONGEST_TICK_MS or presence)
+  if not state.marks[1] then
+    tick(state, 0)
+  elseif not job.queue then -- no worker tends the line, so the job's own heartbeats do
+    tick(state, presence)
+  end
   state.timeout, state.queue = job.order_timeout, job.queue
   local last = state.marks[#state.marks]
   if not last or waiter.ticket > last.ticket then
     -- Marks are rounded up to a grid, which keeps them few and never shortens a timeout.
     local step = state.timeout / MARKS_PER_TIMEOUT
-    local rounded = math.ceil(state.clock / step) * step
+    local untended = state.awaited and math.min(NOW - state.awaited.ticked, LONGEST_TICK_MS) or 0
+    local rounded = math.ceil((state.clock + untended) / step) * step
+    rounded = math.max(rounded, last and last.clock or 0)
     local index = #state.marks + (last and last.clock == rounded and 0 or 1)
     state.marks[index] = { ticket = waiter.ticket, clock = rounded }
   end
