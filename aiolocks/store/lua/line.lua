@@ -179,8 +179,8 @@ function line.save(lock)
   local state, index = lock.line, lock.shard .. 'due'
   if not state.turns[1] and redis.call('EXISTS', waiters.key(lock)) == 0 then
     lock.line = nil
-    if state.order and state.order.queue and state.order.tended then
-      pcall(write, 'ZREM', lock.shard .. 'awaiting:' .. state.order.queue, lock.key)
+    if state.order and state.order.tended then
+      need('order').stop_tending(lock, state.order)
     end
     if state.due then
       pcall(write, 'ZREM', index, lock.key)

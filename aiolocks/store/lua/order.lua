@@ -11,7 +11,7 @@
 --             timeout runs from the first mark behind it, so any number of them cost one timeout.
 --   timeout, queue   of the job that last reached a worker
 --   awaited   { id, clock, at, ticked, missed } for the absent job whose turn has come
---   tended    whether it has been in the index above
+--   tended    the queue whose index above it was last put in
 --   forget    a ticket below which jobs that have never come are given up
 
 local notices, waiters = need('notices'), need('waiters')
@@ -57,13 +57,22 @@ function order.time_left(lock, waiter)
   return since + state.timeout - state.clock
 end
 
+function order.stop_tending(lock, state)
+  if state.tended then
+    pcall(write, 'ZREM', lock.shard .. 'awaiting:' .. state.tended, lock.key)
+  end
+end
+
 -- Has a worker of the waiting jobs' queue keep the clock going.
 local function ask_for_tending(lock, waiter)
   local state, left = lock.line.order, order.time_left(lock, waiter)
   if left and state.queue then
     local due = state.awaited.ticked + math.min(left, TEND_EVERY_MS)
+    if state.tended ~= state.queue then
+      order.stop_tending(lock, state)
+    end
     pcall(write, 'ZADD', lock.shard .. 'awaiting:' .. state.queue, due, lock.key)
-    state.tended = true
+    state.tended = state.queue
   end
 end
 
