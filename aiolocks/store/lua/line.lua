@@ -96,9 +96,10 @@ end
 local function end_missed_turns(lock)
   local turns, missed = lock.line.turns, false
   for index = #turns, 1, -1 do
-    if turns[index].deadline <= NOW and budget <= 0 then
+    local is_over = waiters.turn_ends(turns[index]) <= NOW
+    if is_over and budget <= 0 then
       lock.unfinished = true
-    elseif turns[index].deadline <= NOW then
+    elseif is_over then
       budget = budget - 1
       local waiter = waiters.read(lock, table.remove(turns, index).id)
       if waiter and waiter.lane == waiters.ORDERED then
@@ -121,8 +122,9 @@ function line.admit(lock, asker)
   end
   lock.changed = true
   end_missed_turns(lock)
-  local order = lock.line.order
-  if order and order.awaited and order.awaited.missed and lock.line.lanes[waiters.ORDERED] then
+  local awaited = lock.line.order and lock.line.order.awaited
+  local first = awaited and awaited.missed and line.head(lock, waiters.ORDERED)
+  if first and first.id == awaited.id then
     ordered_head(lock) -- its timeout also runs while those who passed it hold the lock
   end
   while has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
@@ -170,7 +172,7 @@ function line.next_due(lock)
     due = math.min(due, holder.deadline)
   end
   for _, turn in ipairs(lock.line.turns) do
-    due = math.min(due, turn.deadline)
+    due = math.min(due, waiters.turn_ends(turn))
   end
   return math.min(due, lock.line.due or math.huge)
 end

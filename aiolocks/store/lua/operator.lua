@@ -31,7 +31,7 @@ end
 local function turn_of(lock, waiter, leads_lane)
   local turn = waiters.find_turn(lock, waiter.id)
   if turn then
-    return turn.deadline > NOW and 'open' or 'missed'
+    return waiters.turn_ends(turn) > NOW and 'open' or 'missed'
   elseif waiter.token or not leads_lane then
     return false
   end

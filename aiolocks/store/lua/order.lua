@@ -10,7 +10,7 @@
 --   marks     { ticket, clock } for the latest job that had reached a worker by then. A missing job's
 --             timeout runs from the first mark behind it, so any number of them cost one timeout.
 --   timeout, queue   of the job that last reached a worker
---   awaited   { id, clock, at, ticked, missed } for the absent job whose turn has come
+--   awaited   { id, holder, clock, at, ticked, missed } for the absent job whose turn has come
 --   tended    the queue whose index above it was last put in
 --   forget    a ticket below which jobs that have never come are given up
 
@@ -33,6 +33,12 @@ local function mark_behind(state, ticket)
   end
 end
 
+-- The holder tells one try from the next, even if it was 0.1.0 that started the last.
+local function is_awaited(state, waiter)
+  local awaited = state and state.awaited
+  return awaited ~= nil and awaited.id == waiter.id and awaited.holder == waiter.holder
+end
+
 local function tick(state, longest)
   local awaited = state.awaited
   if awaited then
@@ -49,7 +55,7 @@ function order.time_left(lock, waiter)
   end
   local since = mark.clock
   if waiter.process then -- it has been to a worker, so it is only missed once its own turn has come
-    if not (state.awaited and state.awaited.id == waiter.id) then
+    if not is_awaited(state, waiter) then
       return nil
     end
     since = math.max(since, state.awaited.clock)
@@ -106,8 +112,10 @@ end
 
 function order.await(lock, waiter)
   local state = state_of(lock)
-  if not (state.awaited and state.awaited.id == waiter.id) then
-    state.awaited = { id = waiter.id, clock = state.clock, at = NOW, ticked = NOW }
+  if not is_awaited(state, waiter) then
+    state.awaited = {
+      id = waiter.id, holder = waiter.holder, clock = state.clock, at = NOW, ticked = NOW,
+    }
   end
   return state.awaited
 end
@@ -118,8 +126,8 @@ function order.miss_turn(lock, waiter)
 end
 
 function order.has_missed_turn(lock, waiter)
-  local awaited = lock.line.order and lock.line.order.awaited
-  return awaited ~= nil and awaited.id == waiter.id and awaited.missed == true and not waiter.token
+  local state = lock.line.order
+  return is_awaited(state, waiter) and state.awaited.missed == true and not waiter.token
 end
 
 -- Whether the first of the ordered lane, which is absent, has been waited for long enough.

@@ -8,7 +8,7 @@
 --
 -- The lock's record keeps the line's summary:
 --   lanes    lane -> ON_TIME, or LATE once it has missed a turn
---   turns    { id, limit, deadline } for each absent waiter that room is being kept for
+--   turns    { id, limit, ends, deadline } for each absent waiter that room is being kept for
 --   limits   job name -> the limit that it last came with
 --   due      its time in the index of due keys
 --   order    see order.lua
@@ -101,10 +101,16 @@ function waiters.step_out(lock, waiter)
   lock.changed = true
 end
 
-function waiters.begin_turn(lock, waiter, deadline)
+-- 0.1.0 reads only `deadline`, and overtakes an ordered job then, so it has the whole timeout.
+function waiters.begin_turn(lock, waiter, ends)
   local turns, limit = lock.line.turns, waiters.limit(lock, waiter)
-  turns[#turns + 1] = { id = waiter.id, limit = limit, deadline = deadline }
+  local deadline = math.max(ends, waiter.sending or 0, NOW + (waiter.patience or 0))
+  turns[#turns + 1] = { id = waiter.id, limit = limit, ends = ends, deadline = deadline }
   lock.strictest = lock.strictest and math.min(lock.strictest, limit)
+end
+
+function waiters.turn_ends(turn)
+  return turn.ends or turn.deadline
 end
 
 function waiters.find_turn(lock, id)
