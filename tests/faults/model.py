@@ -48,22 +48,6 @@ class Waiter:
         return self.ordered or self.has_message or not self.token
 
 
-class AbsentOrdered:
-    """All that the model knows of how long an ordered job is waited for, and by whom."""
-
-    @staticmethod
-    def may_lose_place(waiter, now):
-        return now >= (waiter.sending_until or waiter.present_until + ORDER_TIMEOUT)
-
-    @staticmethod
-    def may_be_passed_by(newcomer):
-        return False
-
-    @staticmethod
-    def longest_delay(count):
-        return count * ORDER_TIMEOUT
-
-
 class LockModel:
     def __init__(self, clock):
         self.clock = clock
@@ -71,6 +55,9 @@ class LockModel:
         self.last_fence = 0
         self.limits = {}  # job name -> the limit that it last came with
         self.turn_was_missed = False
+        self.kept = {}  # id -> the lease that it turned into a turn
+        self.arrivals = []  # (ordered waiter, when it reached a worker)
+        self.uptimes = []  # (from, to) for which a worker has said that it was up
         self.granted = []  # (token, fence) that somebody has yet to be told of
 
     # What callers did
@@ -90,6 +77,10 @@ class LockModel:
         waiter.token, waiter.present_until = token, self.clock() + max(presence, 1)
         waiter.limit = waiter.lowest_limit = self.limits[waiter.name] = limit
         waiter.sending_until = None
+        if waiter.ordered:
+            self.arrivals.append((waiter, self.clock()))
+        if self.kept.pop(waiter.id, None):
+            waiter.called_at = self.clock()
         for other in self.line.values():
             if other.name == waiter.name:
                 other.lowest_limit = min(other.lowest_limit, limit)
@@ -118,6 +109,17 @@ class LockModel:
 
     def force(self, token):
         return token in self.holders and self.release(self.holders[token].id, token)
+
+    def keep_room(self, token, length):
+        if holder := self.holders.pop(token, None):
+            holder.deadline = self.clock() + length
+            self.kept[holder.id] = holder
+
+    def tend(self, up_for):
+        self.uptimes.append((self.clock() - up_for, self.clock()))
+
+    def is_waiting(self, id):
+        return any(each.id == id for each in self._waiting())
 
     # What became of it
 
@@ -157,7 +159,8 @@ class LockModel:
 
     def check_that_nobody_waits_for_nothing(self):
         """Holds once the lines that are due have been swept."""
-        taken, limits = len(self.holders), [each.limit for each in self.holders.values()]
+        limits = [each.limit for each in self._taking_room()]
+        taken = len(limits)
         waiting = [each for each in self._waiting() if self._counts(each)]
         for waiter in waiting:
             if self._is_awaited(waiter):
@@ -182,8 +185,11 @@ class LockModel:
             # Its turn may have begun while they were out of the line.
             ahead = [each for each in ahead if not each.lost_its_place]
             promise(not any(each.ordered for each in ahead), "ordered jobs start in order")
+        elif self._ordered_jobs_may_be_passed():
+            ahead = [each for each in ahead if not each.ordered]
         if waiter.called_at is None:  # or else room was kept for it, whoever has come back since
-            promise(all(self._may_pass(waiter, e) for e in ahead), "first come, first served")
+            promise(len(self._taking_room()) < limit, "room is kept for a caller that asked")
+            promise(all(self._may_be_passed(e) for e in ahead), "first come, first served")
             kept = 0 if self.turn_was_missed else len(ahead)
             promise(len(self.holders) + kept < limit, "room is kept for a job that was called")
 
@@ -201,6 +207,10 @@ class LockModel:
         waiting = [each for each in self.line.values() if each.id not in running]
         return sorted(waiting, key=lambda each: each.ticket)
 
+    def _taking_room(self):
+        kept = [each for each in self.kept.values() if each.deadline > self.clock()]
+        return [*self.holders.values(), *kept]
+
     def _is_present(self, waiter):
         return bool(waiter.token) and waiter.present_until > self.clock()
 
@@ -217,15 +227,31 @@ class LockModel:
             for each in self.line.values()
         )
 
-    def _may_pass(self, newcomer, waiter):
+    def _may_be_passed(self, waiter):
         if waiter.ordered:
-            return not self._is_present(waiter) and AbsentOrdered.may_be_passed_by(newcomer)
+            return False
         return self._is_awaited(waiter) or self._is_behind_a_missed_call(waiter)
 
+    def _ordered_jobs_may_be_passed(self):
+        """The first has been absent for a turn, and the others have to wait for it."""
+        first = next((each for each in self._waiting() if each.ordered), None)
+        return first is not None and self.clock() >= first.present_until + TURN
+
     def _may_be_dropped(self, waiter):
-        if waiter.ordered:
-            return AbsentOrdered.may_lose_place(waiter, self.clock())
-        return not self._counts(waiter)
+        if not waiter.ordered:
+            return not self._counts(waiter)
+        if waiter.sending_until:
+            return self.clock() >= waiter.sending_until
+        later = [at for each, at in self.arrivals if each.ticket > waiter.ticket]
+        since = max(min(later, default=inf), waiter.present_until)
+        return self._uptime_since(since) >= ORDER_TIMEOUT
+
+    def _uptime_since(self, since):
+        total = 0
+        for start, end in sorted(self.uptimes):
+            total += max(end - max(start, since), 0)
+            since = max(since, end)
+        return total
 
 
 class ClaimModel:

@@ -15,20 +15,12 @@ import pytest
 from aiolocks.store import script
 from testbed.servers import leftovers
 
-from .model import (
-    ORDER_TIMEOUT,
-    TURN,
-    AbsentOrdered,
-    Broken,
-    ClaimModel,
-    LockModel,
-    Waiter,
-    promise,
-)
+from .model import ORDER_TIMEOUT, TURN, Broken, ClaimModel, LockModel, Waiter, promise
 
 PREFIX, SHARD = "aiolocks:v1:", "aiolocks:v1:{ma}:"
 KEYS, QUEUES, SERVED = ("mixed", "unordered"), ("near", "far"), ["near"]
 YEAR_2100, NEVER = 4_102_444_800_000, 10**9
+WAITING = ("sending", "waiting", "parked")
 SEEDS, BATCHES = 40, 60
 
 DAMAGE = [
@@ -60,7 +52,7 @@ class Caller:
     queue: str | None = None
     ordered: bool = False
     stays_queued: bool = False
-    state: str = "away"  # or sending, waiting, holding, parked, leaving
+    state: str = "away"  # or sending, waiting, holding, parked, dropped, told, leaving
     token: str | None = None
     ticket: float = inf
 
@@ -108,6 +100,7 @@ class History:
         self.client.delete(*damaged)
         # By its own clock, the server has not reached the expiry of lapsed records.
         left = [name for name in leftovers(self.server) if self.client.ttl(name) == -1]
+        left += self.client.keys("*dropped:*")
         promise(not left, f"nothing is left behind: {left}")
 
     def dump_damaged(self):
@@ -118,8 +111,8 @@ class History:
 
     def stop_workers(self):
         """Everybody falls silent, and a newcomer still gets each lock."""
-        absent = sum(each.ordered for each in self.callers.values())
-        until = self.now + 5000 + AbsentOrdered.longest_delay(absent) + TURN * (absent + 4)
+        sending = sum(each.state == "sending" for each in self.callers.values())
+        until = self.now + 5000 + TURN * (sending + 5)
         newcomers = [self.add(Caller(self.new_id(), key)) for key in KEYS]
         self.send([self.enter(each, NEVER, NEVER) for each in newcomers])
         while not all(each.token in self.locks[each.key].holders for each in newcomers):
@@ -136,8 +129,8 @@ class History:
                 has_place = caller.id in self.locks[caller.key].line
                 if caller.state in ("waiting", "holding"):
                     batch.append(self.release(caller))
-                elif caller.state == "leaving":
-                    batch.append(self.forget(caller))
+                elif caller.state in ("dropped", "told", "leaving"):
+                    batch.append(self.next_step(caller))
                 elif caller.state != "parked" or caller.id in self.called or not has_place:
                     batch.append(self.enter(caller, 5000, 5000))
             self.send(batch)
@@ -226,6 +219,7 @@ class History:
         batch += [self.newcomer() for _ in range(self.pick(0, 1, 2) if len(callers) < 12 else 0)]
         batch += [self.doomed() for _ in range(self.pick(0, 1, 2))]
         extras = [(0.6, self.sweep), (0.3, self.take), (0.5, self.use_claim), (0.1, self.force)]
+        extras += [(0.8, self.tend)]
         batch += [make() for chance, make in extras if self.random.random() < chance]
         self.random.shuffle(batch)
         return batch
@@ -251,12 +245,17 @@ class History:
         park, renew = lambda: self.park(caller), lambda: self.renew(caller, ttl)
         retry = lambda: self.release(caller, keep_place=caller.ordered)  # noqa: E731
         misparked = lambda: self.park_in_a_damaged_queue(caller)  # noqa: E731
+        if caller.queue and caller.state in WAITING and self.random.random() < 0.06:
+            return self.pick(self.skip, self.drop)(caller)
+        keep_room = lambda: self.keep_room(caller)  # noqa: E731
         steps = {
             "sending": [lambda: self.confirm(caller), enter],
             "away": [enter],
             "waiting": [enter, enter, release, *[park, park, park, misparked] * bool(caller.queue)],
-            "holding": [release, release, retry, renew],
+            "holding": [release, release, retry, renew, *[keep_room] * (not caller.ordered)],
             "parked": [enter] * 9 + [lambda: self.dismiss(caller)],
+            "dropped": [lambda: self.hear_of_drop(caller)],
+            "told": [lambda: self.dismiss(caller, "left")],
             "leaving": [lambda: self.forget(caller)],
         }
         return self.pick(*steps[caller.state])()
@@ -343,11 +342,50 @@ class History:
 
         return self.about(caller, "places.expect", (caller.id, False), check, "away")
 
-    def dismiss(self, caller):
+    def dismiss(self, caller, why="gone"):
         def check(_):
             self.locks[caller.key].release(caller.id, None)
 
-        return self.about(caller, "places.dismiss", (caller.id, "gone"), check, "leaving")
+        return self.about(caller, "places.dismiss", (caller.id, why), check, "leaving")
+
+    def keep_room(self, caller):
+        def check(_):
+            self.locks[caller.key].keep_room(caller.token, TURN)
+
+        args = (caller.token, caller.id, TURN)
+        return self.about(caller, "places.keep_room", args, check, "away")
+
+    def skip(self, caller):
+        lock, receipt = self.locks[caller.key], next(self.serials)
+
+        def check(result):
+            waiter = lock.line.get(caller.id) if lock.is_waiting(caller.id) else None
+            # One that has lapsed may or may not have been marked absent yet.
+            absent = waiter and (not waiter.token or (result and waiter.present_until <= self.now))
+            self.check_receipt(receipt, result, absent)
+            if absent:
+                lock.release(caller.id, None)
+
+        return self.about(caller, "operator.skip", (caller.id, receipt), check)
+
+    def drop(self, caller):
+        lock, receipt = self.locks[caller.key], next(self.serials)
+
+        def check(result):
+            waiting = lock.is_waiting(caller.id)
+            self.check_receipt(receipt, result, waiting)
+            if waiting:
+                lock.release(caller.id, None)
+
+        return self.about(caller, "operator.drop", (caller.id, receipt), check, "dropped")
+
+    def hear_of_drop(self, caller):
+        def check(result):
+            promise(result == "dropped", "a dropped job does not run")
+
+        ticket = caller.ticket < inf and str(caller.ticket)
+        args = (self.new_id(), 1000, 1, 1000, ticket, caller.job())
+        return self.about(caller, "locks.enter", args, check, "told")
 
     def forget(self, caller):
         def then(_):
@@ -366,6 +404,14 @@ class History:
 
     def sweep(self):
         return Operation("line.sweep", (), lambda _: setattr(self, "swept", True), KEYS)
+
+    def tend(self):
+        up_for = self.pick(0, 500, NEVER, NEVER)
+
+        def check(_):
+            self.locks["mixed"].tend(up_for)
+
+        return Operation("order.tend", (self.pick(*QUEUES), up_for), check, ("mixed",))
 
     def take(self, queue=None):
         return Operation("calls.take", (queue or self.pick(*QUEUES), 100), bool)
@@ -427,6 +473,7 @@ def play(server, source):
 def test_the_script_keeps_its_promises(server):
     seen = play(server, script.source().decode())
     rare = ("failed", "shared", "missed turn", "grant", "call", "overtaken", "lost")
+    rare += ("order.tend", "operator.skip", "operator.drop", "places.keep_room")
     assert all(seen[each] > SEEDS for each in rare), seen
 
 
@@ -444,6 +491,14 @@ def test_an_ordered_job_that_gives_up_after_its_presence_lapsed_leaves_the_line(
 SABOTAGE = {
     "limits": ("return taken < lock.strictest", "return true"),
     "order": ("waiter.ticket < first.ticket", "waiter.ticket > first.ticket"),
+    "order_timeout": ("return since + state.timeout - state.clock", "return since - state.clock"),
+    "uptime": ("math.min(up_for, LONGEST_TICK_MS)", "LONGEST_TICK_MS"),
+    "ordered turn": (
+        "need('order').await(lock, waiter)",
+        "waiters.end_turn(lock, waiter.id) need('order').miss_turn(lock, waiter)",
+    ),
+    "drop": ("return 'dropped'", "job = job"),
+    "kept room": ("limit = holder.limit }, NOW + ms)", "limit = holder.limit }, NOW)"),
     "receipts": ("~= nil and sign(receipt)", "~= nil and false"),
 }
 
