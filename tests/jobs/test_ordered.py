@@ -127,3 +127,115 @@ async def test_force_release_moves_an_ordered_line_on(app, locks, events):
     await locks.force_release("k")
     await app.result(handles[1])
     assert [event.job_id for event in events.named("overtaken")] == [app.id_of(handles[0])]
+
+
+@pytest.mark.parametrize("jobs", ["abcdeF", "aBcDeFgHiJ"], ids=["together", "alternating"])
+async def test_five_missing_jobs_cost_one_timeout(make_app, locks, events, jobs):
+    bare, app, order, timeout = make_app(queue="bare"), make_app(), [], 3
+
+    async def job(name: str):
+        order.append(name)
+
+    rule = locks.without_overlapping(
+        "k", shared=True, ordered=True, order_timeout=timeout, backoff=600
+    )
+    missing, arriving = bare.job(rule)(job), app.job(rule)(job)
+    for name in jobs:
+        handle = await (app.send(arriving, name) if name.isupper() else bare.send(missing, name))
+    await app.start_worker()
+    await events.wait("overtaken")
+    await app.result(handle, timeout=3 * timeout)  # one timeout each would take four more
+    assert order == [name for name in jobs if name.isupper()]
+    assert len(events.named("overtaken")) == 5
+
+
+async def test_jobs_sent_while_workers_are_stopped_run_in_order(app, locks, events):
+    order = []
+
+    @app.job(locks.without_overlapping("k", shared=True, ordered=True, order_timeout=1.5))
+    async def job(n: int):
+        order.append(n)
+
+    handles = [await app.send(job, n) for n in range(8)]
+    await take(locks, "k", wait=10)  # this takes a turn, which is longer than order_timeout
+    await waiting(locks, "k", 8)
+    await app.start_worker()
+    await app.result(handles[-1])
+    assert order == list(range(8))
+    assert not events.named("overtaken")
+
+
+async def test_the_timeout_stops_with_the_workers_though_a_later_job_is_parked(
+    make_app, locks, make_locks, events
+):
+    first_locks = make_locks()
+    slow, before, after = make_app(queue="slow"), make_app(first_locks), make_app()
+    order = []
+
+    async def job(n: int):
+        order.append(n)
+
+    def rule(locks):
+        return locks.without_overlapping("k", shared=True, ordered=True, order_timeout=3)
+
+    await slow.send(slow.job(rule(locks))(job), 0)
+    before.job(rule(first_locks))(job)
+    later = after.job(rule(locks))(job)
+    deferred = []
+    first_locks.on("deferred")(deferred.append)
+    await after.send(later, 1)
+    await before.start_worker()
+    await until(lambda: deferred)
+    await before.close()
+    await asyncio.sleep(3.5)  # longer than order_timeout
+    handle = await after.send(later, 2)
+    await after.start_worker()
+    await events.wait("deferred")
+    await slow.start_worker()
+    await after.result(handle)
+    assert order == [0, 1, 2]
+
+
+async def test_a_backlog_does_not_break_the_order(make_app, locks, events):
+    app, order, drained = make_app(slots=2), [], asyncio.Event()
+
+    @app.job()
+    async def other():
+        await drained.wait()
+
+    @app.job(locks.without_overlapping("k", shared=True, ordered=True, order_timeout=1.5))
+    async def job(n: int):
+        order.append(n)
+
+    for _ in range(6):
+        await app.send(other)
+    handles = [await app.send(job, n) for n in range(5)]
+    await app.start_worker()
+    await asyncio.sleep(3.5)  # longer than a turn and order_timeout
+    drained.set()
+    await app.result(handles[-1])
+    assert order == list(range(5))
+    assert not events.named("overtaken")
+
+
+async def test_jobs_that_fill_the_slots_pass_an_ordered_job_that_needs_one(make_app, locks, events):
+    app, started, sent = make_app(slots=10), [], asyncio.Event()
+
+    @app.job()
+    async def filler():
+        started.append(True)
+        await sent.wait()
+        await take(locks, "k", wait=15)
+
+    @app.job(locks.without_overlapping("k", shared=True, ordered=True))
+    async def job():
+        pass
+
+    handles = [await app.send(filler) for _ in range(10)]
+    await app.start_worker()
+    await until(lambda: len(started) == 10)
+    handles.append(await app.send(job))
+    sent.set()
+    for handle in handles:
+        await app.result(handle)
+    assert not events.named("overtaken")
