@@ -35,7 +35,7 @@ def build(env):
     return app
 
 
-async def run(framework, server, *, jobs, keys, restarts, seconds, ordered=True):
+async def run(framework, server, *, jobs, keys, restarts, seconds, gap=0, ordered=True):
     """Returns the keys whose jobs were out of order, the longest standstill, and the restarts."""
     env = environment(framework, server.url)
     app, workers, restarted = build(env), [], 0
@@ -58,6 +58,7 @@ async def run(framework, server, *, jobs, keys, restarts, seconds, ordered=True)
             del workers[0]
             workers += await stock_workers(1, MODULE, env)
             restarted += 1
+            await asyncio.sleep(gap)  # or ARQ would cancel a long job on every one of its tries
         await until(finished, timeout=jobs / keys * seconds + 60, every=0.2)
     finally:
         for worker in workers:
@@ -75,7 +76,13 @@ async def run(framework, server, *, jobs, keys, restarts, seconds, ordered=True)
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("framework", choices=FRAMEWORKS)
-    for name, default in (("jobs", 2000), ("keys", 20), ("restarts", 50), ("seconds", 1.0)):
+    for name, default in (
+        ("jobs", 2000),
+        ("keys", 20),
+        ("restarts", 50),
+        ("seconds", 1.6),
+        ("gap", 1.0),
+    ):
         parser.add_argument(f"--{name}", type=type(default), default=default)
     parser.add_argument("--unordered", dest="ordered", action="store_false")
     options = vars(parser.parse_args())
