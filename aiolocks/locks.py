@@ -1,6 +1,6 @@
 """The one object that users hold."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 
@@ -11,12 +11,13 @@ from .events import Acquired, Deferred, Event, EventName, Lost, Overtaken, Relea
 from .jobs import holding
 from .jobs.backoff import Backoff
 from .jobs.decorators import decorator
-from .jobs.keys import KeySpec
+from .jobs.keys import KeySpec, KeysSpec, NumberSpec
 from .jobs.rule import OnBusy, WhenBusy
 from .jobs.rules.overlap import Overlap
 from .jobs.rules.unique import OnDuplicate, Unique, Until
 from .leases import operator, queues
-from .leases.lease import Lease, Lock, acquire
+from .leases.blocks import Lock, Locking
+from .leases.lease import Lease, acquire
 from .leases.request import Request
 from .leases.scope import running_task
 from .leases.space import LockSpace
@@ -71,27 +72,55 @@ class Locks:
     ) -> Lock:
         """Hold `key` for an `async with` block, which is cancelled if the lock is lost.
 
+        Sync code uses `with`, and hears of a loss from `lease.lost` and at the exit.
+
         It waits in line for at most `wait` (None: without end), and then raises LockBusy. `limit`
         admits that many holders. After `max_hold` the block is cancelled and LockLost is raised.
         """
-        space = self._space
         wait = wait if wait is None else options.seconds("wait", wait, zero_ok=True)
-        request = Request(
+        return Lock(self._space, (self._request(key, wait, limit, ttl, max_hold),), wait)
+
+    def lock_all(
+        self,
+        keys: Iterable[str],
+        *,
+        wait: Duration | None = None,
+        limit: int = 1,
+        ttl: Duration | None = None,
+        max_hold: Duration | None = None,
+    ) -> Locking:
+        """Hold all of these keys for a block, or none. It yields a mapping from key to lease.
+
+        They cannot deadlock in any order. The options are those of `lock`, with one `wait` for all.
+        """
+        wait = options.optional_seconds("wait", wait, zero_ok=True)
+        terms = (wait, limit, ttl, max_hold)
+        requests = [self._request(key, *terms) for key in options.keys("keys", keys)]
+        return Locking(self._space, requests, wait)
+
+    def _request(
+        self,
+        key: str,
+        wait: float | None,
+        limit: int,
+        ttl: Duration | None,
+        max_hold: Duration | None,
+    ) -> Request:
+        return Request(
             key,
-            space.layout.shard(key),
-            space.ttl if ttl is None else options.seconds("ttl", ttl),
-            limit if type(limit) is int and limit == 1 else options.holder_limit(limit),
+            self._space.layout.shard(key),
+            self._space.ttl if ttl is None else options.seconds("ttl", ttl),
+            limit if type(limit) is int and limit == 1 else options.holder_limit("limit", limit),
             wait != 0,
             max_hold if max_hold is None else options.seconds("max_hold", max_hold),
         )
-        return Lock(space, request, wait)
 
     async def acquire(
         self, key: str, *, ttl: Duration, wait: Duration | None = None, limit: int = 1
     ) -> Lease:
         """A lease for exactly `ttl` that nobody renews, to hand to a job or another process."""
         wait = options.optional_seconds("wait", wait, zero_ok=True)
-        ttl, limit = options.seconds("ttl", ttl), options.holder_limit(limit)
+        ttl, limit = options.seconds("ttl", ttl), options.holder_limit("limit", limit)
         request = Request(key, self._space.layout.shard(key), ttl, limit, wait != 0, renewed=False)
         return await acquire(self._space, request, wait)
 
@@ -119,10 +148,10 @@ class Locks:
 
     def without_overlapping(
         self,
-        key: KeySpec | None = None,
+        key: KeysSpec | None = None,
         *,
         shared: bool = False,
-        limit: int = 1,
+        limit: NumberSpec = 1,
         on_busy: OnBusy = "defer",
         backoff: Backoff | Duration | Sequence[Duration] = _DEFAULT_BACKOFF,
         max_wait: Duration | None = None,
@@ -133,15 +162,16 @@ class Locks:
     ) -> Callable[[F], F]:
         """Run at most `limit` calls of this job at a time for each key.
 
-        `key` is a constant, a template over the arguments, or a function of some of them. With
-        `shared`, other jobs and `lock(key)` compete for the same lock. A blocked job is called back
-        when its turn comes, or with `on_busy="skip"` dropped. `ordered` keeps dispatch order.
+        `key` is a constant, a template over the arguments, a function of some of them, or a list.
+        `limit` may be such a function too. With `shared`, other jobs and `lock(key)` compete for
+        the same lock. A blocked job is called back when its turn comes, or with `on_busy="skip"`
+        dropped. `ordered` keeps dispatch order.
         """
         order_timeout = options.seconds("order_timeout", order_timeout)
         rule = Overlap(
             spec=key,
             shared=shared,
-            limit=options.holder_limit(limit),
+            limit=limit if callable(limit) else options.holder_limit("limit", limit),
             when_busy=WhenBusy.of(on_busy, backoff, max_wait),
             ttl=options.optional_seconds("ttl", ttl),
             max_hold=options.optional_seconds("max_hold", max_hold),

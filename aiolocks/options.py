@@ -1,9 +1,12 @@
 """Checks for the options that users write. Each error names its option."""
 
+import reprlib
+from collections.abc import Iterable
 from datetime import timedelta
+from numbers import Integral
 from typing import TypeVar
 
-from .store.layout import LONGEST, MAX_LIMIT
+from .store.layout import LONGEST, MAX_KEYS, MAX_LIMIT
 
 Duration = float | timedelta
 
@@ -25,12 +28,30 @@ def optional_seconds(name: str, value: Duration | None, *, zero_ok: bool = False
     return None if value is None else seconds(name, value, zero_ok=zero_ok)
 
 
-def holder_limit(value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"limit must be an int, not {value!r}")
-    if not 1 <= value <= MAX_LIMIT:
-        raise ValueError(f"limit must be from 1 to {MAX_LIMIT}: got {value}")
-    return value
+def count(name: str, value: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise TypeError(f"{name} must be an int, not {reprlib.repr(value)}")
+    if not 1 <= (number := int(value)) <= most:
+        raise ValueError(f"{name} must be from 1 to {most}: got {reprlib.repr(number)}")
+    return number
+
+
+def holder_limit(name: str, value: int) -> int:
+    return count(name, value, MAX_LIMIT)
+
+
+def keys(name: str, values: Iterable[T]) -> list[T]:
+    """Each once, in their order."""
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of keys, not {type(values).__name__}")
+    found: dict[T, None] = {}
+    for value in values:
+        found[value] = None
+        if len(found) > MAX_KEYS:
+            raise ValueError(f"{name} must not be more than {MAX_KEYS}")
+    if not found:
+        raise ValueError(f"{name} must not be empty")
+    return list(found)
 
 
 def flag(name: str, value: bool) -> bool:

@@ -70,8 +70,10 @@ class DirectCall:
             holds = errand.start()
             try:
                 outcome = in_thread_scope(holds, body, inside.locked)
-            finally:
-                errand.finish()
+            except BaseException:
+                errand.finish(ignore_errors=True)
+                raise
+            errand.finish()
         for hold in holds:
             if hold.loss is not None:
                 raise hold.error()

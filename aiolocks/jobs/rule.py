@@ -3,10 +3,10 @@
 import inspect
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, cast
 
 from .. import frameworks, options
 from ..events import DeferReason, SkipReason
@@ -19,7 +19,7 @@ from ..store.layout import encode_key
 from ..store.replies import Rival
 from ..store.store import Answer, JobRef, Store
 from .backoff import Backoff, as_backoff
-from .keys import Key, KeySpec, Parameters, digest
+from .keys import Key, KeyList, KeysSpec, Parameters, digest
 from .stamp import Keys, Stamp
 
 log = logging.getLogger("aiolocks")
@@ -140,14 +140,15 @@ class Rule(ABC):
     phase: ClassVar[int]  # hooks run in this order, whatever that of the decorators
     by_kind: ClassVar[dict[str, type["Rule"]]] = {}
 
-    spec: KeySpec | None
+    spec: KeysSpec | None
     shared: bool = False
     when_busy: WhenBusy = field(default_factory=WhenBusy)
     ttl: float | None = None  # of its leases, if not the usual one
-    key: Key | None = None  # set by `for_function`
+    key: Key | KeyList | None = None  # set by `for_function`
 
     # What the rest of the library has to know of it.
-    keeps_fields_apart: ClassVar[bool] = False  # different values never render as one key
+    # With one key, different values never render as the same text. Lists are taken as written.
+    takes_lists: ClassVar[bool] = False
     drops_duplicates: ClassVar[bool] = False  # a job has one such rule at most
     has_lease: ClassVar[bool] = False  # the body runs under a lease, and is stopped at its loss
     applies_to_direct_calls: ClassVar[bool] = False
@@ -164,10 +165,16 @@ class Rule(ABC):
                 "key must be a string or a plain function. "
                 f"Is @locks.{self.decorator}() missing its ()?"
             )
-        if not (spec is None or isinstance(spec, str) or callable(spec)):
-            raise TypeError(f"key must be a string or a function, not {type(spec).__name__}")
-        if isinstance(spec, str):
-            encode_key(spec)
+        if isinstance(spec, tuple) and self.takes_lists:
+            raise TypeError("key is a tuple, which could mean one key or several: write a list")
+        is_list = self.takes_lists and isinstance(spec, list | Set)
+        for each in (
+            options.keys("key", cast(Any, spec)) if is_list else [spec] * (spec is not None)
+        ):
+            if isinstance(each, str):
+                encode_key(each)
+            elif not callable(each):
+                raise TypeError(f"key must be a string or a function, not {type(each).__name__}")
         if options.flag("shared", self.shared) and spec is None:
             raise ValueError("shared=True needs a key, as that is all that the jobs have in common")
 
@@ -175,7 +182,9 @@ class Rule(ABC):
         """The rule as it applies to a function that has these `others` already."""
         if self.spec is None:
             return replace(self)
-        return replace(self, key=Key(self.spec, parameters, name, self.keeps_fields_apart))
+        if self.takes_lists:
+            return replace(self, key=KeyList(self.spec, parameters, name))
+        return replace(self, key=Key(cast(Any, self.spec), parameters, name, apart=True))
 
     @property
     def needs_parking(self) -> bool:
@@ -194,6 +203,18 @@ class Rule(ABC):
     @abstractmethod
     def render(self, arguments: Arguments) -> list[str]:
         """Its keys for this call."""
+
+    def scoped_keys(self, arguments: Arguments) -> list[str]:
+        """The usual keys: what was written, after the job's name unless it is shared."""
+        if self.key is None:
+            return [arguments.job]
+        keys = self.key.render_all(arguments.values)
+        return keys if self.shared else [f"{arguments.job}:{key}" for key in keys]
+
+    def identity(self, arguments: Arguments) -> str:
+        """For a rule that tells equal jobs. With no key, that is by all of their arguments."""
+        key = self.key.render(arguments.values) if isinstance(self.key, Key) else arguments.digest()
+        return f"{'' if self.shared else arguments.job}:{key}"
 
     async def on_send(self, send: Send, keys: Keys) -> Drop | None:
         return None

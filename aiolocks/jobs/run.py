@@ -38,6 +38,7 @@ class Run:
         self._acquisition: Acquisition | None = None
         self._holds: list[Hold] = []
         self._started = False
+        self._bound: Arguments | None = None
 
         for rule in job.rules:
             if rule.needs_sender and delivery.expects_sender and not stamp.first_key(rule.kind):
@@ -168,8 +169,10 @@ class Run:
         return answers
 
     def _arguments(self) -> Arguments:
-        delivery = self._delivery
-        return self._job.arguments(delivery.args, delivery.kwargs, delivery.due_at)
+        if self._bound is None:
+            delivery = self._delivery
+            self._bound = self._job.arguments(delivery.args, delivery.kwargs, delivery.due_at)
+        return self._bound
 
 
 def abandon(job: Job, stamp: Stamp) -> None:

@@ -1,10 +1,10 @@
-"""What users hold: a lease, and the block that takes one."""
+"""What users hold: a lease."""
 
 import asyncio
 from collections.abc import Awaitable, Coroutine
 from time import monotonic
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from .. import options
 from ..errors import LockError
@@ -19,7 +19,6 @@ from .scope import (
     leave,
     refuse_reentry,
     running_task,
-    task_of_this_thread,
 )
 from .space import LockSpace
 
@@ -98,42 +97,6 @@ class Lease:
         hold = self._hold
         if hold.ended or hold.loss or not await result(hold.renew(ttl, exactly), hold.key):
             raise hold.error()
-
-
-class Lock:
-    """What `Locks.lock` returns. Each `async with` on it is an acquisition of its own."""
-
-    __slots__ = ("_maker", "_request", "_scopes", "_space", "_wait")
-
-    def __init__(self, space: LockSpace, request: Request, wait: float | None) -> None:
-        self._space = space
-        self._request = request
-        self._wait = wait
-        self._maker = task_of_this_thread()
-        self._scopes: list[TaskScope] = []
-
-    async def __aenter__(self) -> Lease:
-        space, task, outer = self._space, running_task(), current_scope()
-        if outer is not None:
-            refuse_reentry(outer, space, self._request.key, task, self._wait)
-        holds = await Acquisition(space, [self._request]).win(at_most(self._wait))
-        self._scopes.append(TaskScope(holds, task, outer, self._maker))
-        return Lease(holds[0])
-
-    def __await__(self) -> NoReturn:
-        raise TypeError(
-            "locks.lock() is not awaited: write `async with locks.lock(key):`, or use "
-            "`await locks.acquire(key, ttl=...)` for a lease that you release yourself"
-        )
-
-    def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> Awaitable[None]:
-        scopes, index = self._scopes, 0
-        if len(scopes) > 1:
-            task = running_task()
-            index = max((i for i, each in enumerate(scopes) if each.owner is task), default=0)
-        return leave(scopes.pop(index), error)
 
 
 async def acquire(space: LockSpace, request: Request, wait: float | None) -> Lease:

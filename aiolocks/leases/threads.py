@@ -7,11 +7,13 @@ nothing: it only sends messages, by calls that are atomic, and the loop notices 
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from ..errors import LockUnavailable
 from ..timer import Timer
 
 T = TypeVar("T")
@@ -33,6 +35,10 @@ def background_loop() -> asyncio.AbstractEventLoop:
     return _loops[pid]
 
 
+def on_an_event_loop() -> bool:
+    return asyncio._get_running_loop() is not None
+
+
 class Errand(Generic[T]):
     """Gets something for a thread, and gives it back when the thread says so or has left.
 
@@ -41,14 +47,14 @@ class Errand(Generic[T]):
 
     def __init__(
         self,
-        get: Callable[[], Coroutine[Any, Any, T]],
+        get: Callable[[], Awaitable[T]],
         give_back: Callable[[T], Awaitable[object]],
         wanted: Callable[[], bool],
     ) -> None:
         self._get = get
         self._give_back = give_back
         self._wanted = wanted
-        self._loop = background_loop()
+        self._loop, self._pid = background_loop(), os.getpid()
         self._replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self._timer = Timer(self._look)
         self._done = asyncio.Event()
@@ -57,8 +63,10 @@ class Errand(Generic[T]):
     def start(self) -> T:
         return self._ask(self._spawn)  # type: ignore[no-any-return]
 
-    def finish(self) -> None:
-        self._ask(self._done.set)
+    def finish(self, ignore_errors: bool = False) -> None:
+        if self._pid == os.getpid():  # a forked child has no part in it, and no thread to ask
+            with suppress(*[LockUnavailable] * ignore_errors):
+                self._ask(self._done.set)
 
     def _ask(self, callback: Callable[[], object]) -> Any:
         self._loop.call_soon_threadsafe(callback, context=Context())

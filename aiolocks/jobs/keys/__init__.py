@@ -2,5 +2,6 @@
 
 from .key import Key, KeySpec, digest
 from .parameters import Parameters
+from .several import KeyList, KeysSpec, Number, NumberSpec
 
-__all__ = ["Key", "KeySpec", "Parameters", "digest"]
+__all__ = ["Key", "KeyList", "KeySpec", "KeysSpec", "Number", "NumberSpec", "Parameters", "digest"]

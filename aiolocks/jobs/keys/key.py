@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from hashlib import blake2b
 from itertools import count
 from string import Formatter
@@ -34,7 +34,7 @@ class Key:
         self._pieces: list[tuple[str, str | None, str, str]] = []
         self._escapes: dict[int, str] = {}
         if callable(spec):
-            self.names = _wanted_by(spec, parameters)
+            self.names = _wanted_by("key", spec, parameters)
         elif spec in parameters.arguments and spec != CONTEXT_PARAMETER:
             raise ValueError(
                 f"the key of {job} is the constant {spec!r}, which is also one of its arguments, "
@@ -43,30 +43,35 @@ class Key:
         else:
             self.names = self._parse(spec, apart)
         self.fingerprint = fingerprint(spec)
-        for name in self.names:
-            if name == CONTEXT_PARAMETER or name not in parameters.arguments:
-                usable = ", ".join(
-                    each for each in parameters.arguments if each != CONTEXT_PARAMETER
-                )
-                raise ValueError(
-                    f"the key of {job} uses {name!r}, which is not one of its arguments "
-                    f"({usable or 'it has none'})"
-                )
+        _check_names("key", self.names, parameters, job)
 
     def render(self, values: Mapping[str, Any]) -> str:
+        return self._render(values, lists=False)[0]
+
+    def render_all(self, values: Mapping[str, Any]) -> list[str]:
+        """As `render`, where a function may return a list or a set of keys."""
+        return self._render(values, lists=True)
+
+    def _render(self, values: Mapping[str, Any], lists: bool) -> list[str]:
         revived = _revive(self.names, values, self._parameters, self._job)
-        if self._function is not None:
-            key = self._call(self._function, revived)
-        else:
-            key = "".join(
-                [
-                    literal if field is None else literal + self._field(field, name, form, revived)
-                    for literal, field, name, form in self._pieces
-                ]
+        if self._function is None:
+            pieces = [
+                literal if field is None else literal + self._field(field, name, form, revived)
+                for literal, field, name, form in self._pieces
+            ]
+            keys = ["".join(pieces)]
+        elif not isinstance(key := self._function(**revived), list | Set | tuple) or not lists:
+            keys = [self._returned(key, revived)]
+        elif isinstance(key, tuple):
+            raise TypeError(
+                f"the key of {self._job} is a tuple, which could mean one key or several: return "
+                "a list for several, or a string for one"
             )
-        if not key:
+        else:
+            keys = [self._returned(each, revived) for each in key]
+        if not all(keys):
             raise ValueError(f"the key of {self._job} came out empty, from {', '.join(self.names)}")
-        return key
+        return keys
 
     def _parse(self, template: str, apart: bool) -> list[str]:
         try:
@@ -124,8 +129,7 @@ class Key:
             raise ValueError(f"the key of {self._job} cannot read {field!r}: {error!r}") from None
         return rendered.translate(self._escapes) if self._escapes else rendered
 
-    def _call(self, function: Callable[..., object], values: dict[str, Any]) -> str:
-        key = function(**values)
+    def _returned(self, key: object, values: dict[str, Any]) -> str:
         if key is None:
             return ""
         try:
@@ -154,6 +158,24 @@ class Key:
             if any(value is default for default in self._parameters.defaults):
                 return to_json(DEFAULT)
             raise
+
+
+class ArgumentFunction:
+    """An option that is a function of some of a job's arguments."""
+
+    def __init__(
+        self, option: str, function: Callable[..., Any], parameters: Parameters, job: str
+    ) -> None:
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(f"the {option} of {job} must be a plain function, not an async one")
+        self.function = function
+        self._names = _wanted_by(option, function, parameters)
+        self._parameters = parameters
+        self._job = job
+        _check_names(option, self._names, parameters, job)
+
+    def arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return _revive(self._names, values, self._parameters, self._job)
 
 
 def digest(
@@ -207,16 +229,28 @@ def _revive(
     return revived
 
 
-def _wanted_by(function: Callable[..., object], parameters: Parameters) -> list[str]:
+def _wanted_by(option: str, function: Callable[..., object], parameters: Parameters) -> list[str]:
     names = []
     for name, wanted in inspect.signature(function).parameters.items():
         if wanted.kind is wanted.VAR_KEYWORD:
             return [each for each in parameters.arguments if each != CONTEXT_PARAMETER]
         if wanted.kind in (wanted.POSITIONAL_ONLY, wanted.VAR_POSITIONAL):
-            raise TypeError(f"key must take the job's arguments by name, and {name!r} does not")
+            raise TypeError(
+                f"{option} must take the job's arguments by name, and {name!r} does not"
+            )
         if wanted.default is wanted.empty or name in parameters.arguments:
             names.append(name)
     return names
+
+
+def _check_names(option: str, names: Iterable[str], parameters: Parameters, job: str) -> None:
+    usable = [each for each in parameters.arguments if each != CONTEXT_PARAMETER]
+    for name in names:
+        if name not in usable:
+            raise ValueError(
+                f"the {option} of {job} uses {name!r}, which is not one of its arguments "
+                f"({', '.join(usable) or 'it has none'})"
+            )
 
 
 def _refusal(job: str, name: str, error: Unstable | TooLarge) -> Exception:

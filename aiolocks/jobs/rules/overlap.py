@@ -1,16 +1,17 @@
 """`without_overlapping`: at most `limit` runs at a time for each key, perhaps in order."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ... import options
 from ...leases.loop_state import LoopState
 from ...leases.renewer import Heartbeat
 from ...leases.request import Request
 from ...leases.space import LockSpace
 from ...store.store import Answer, JobRef, Store, ms, result
 from ..dispatch import SEND_GRACE
-from ..keys import Parameters
+from ..keys import Number, NumberSpec, Parameters
 from ..rule import Arguments, Outcome, Permit, Rule, Send
 from ..stamp import Keys
 
@@ -18,21 +19,27 @@ from ..stamp import Keys
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Overlap(Rule):
     decorator, kind, phase = "without_overlapping", "lock", 30
-    has_lease = applies_to_direct_calls = True
+    has_lease = takes_lists = applies_to_direct_calls = True
 
-    limit: int
+    limit: NumberSpec
     max_hold: float | None
     order_timeout: float | None  # None if it is not ordered
+    _limit: Number = field(default=None)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.order_timeout and (self.limit != 1 or self.when_busy.on_busy != "defer"):
             raise ValueError('ordered=True needs limit=1 and on_busy="defer"')
+        if self.order_timeout and isinstance(self.spec, list | Set) and len(self.spec) > 1:
+            raise ValueError(
+                "ordered=True needs one key: put the others in a decorator of their own"
+            )
 
     def for_function(self, name: str, parameters: Parameters, others: Sequence[Rule]) -> Self:
         if self.order_timeout and any(isinstance(o, Overlap) and o.order_timeout for o in others):
             raise TypeError(f"{name} has ordered=True twice, and a job has only one ordered key")
-        return super().for_function(name, parameters, others)
+        limit = Number("limit", self.limit, options.holder_limit, parameters, name)
+        return replace(super().for_function(name, parameters, others), _limit=limit)
 
     @property
     def needs_parking(self) -> bool:
@@ -41,10 +48,11 @@ class Overlap(Rule):
     needs_sender = needs_parking
 
     def render(self, arguments: Arguments) -> list[str]:
-        if self.key is None:
-            return [arguments.job]
-        key = self.key.render(arguments.values)
-        return [key if self.shared else f"{arguments.job}:{key}"]
+        self._limit.of(lambda: arguments.values)  # so that a bad one fails the dispatch
+        keys = self.scoped_keys(arguments)
+        if self.order_timeout and len(keys) > 1:
+            raise ValueError(f"{arguments.job} is ordered, so it needs one key and not {len(keys)}")
+        return keys
 
     async def on_send(self, send: Send, keys: Keys) -> None:
         if self.order_timeout and not (send.delay > 0 and send.held_back):
@@ -56,6 +64,7 @@ class Overlap(Rule):
         self, space: LockSpace, keys: Keys, arguments: Callable[[], Arguments], ref: JobRef
     ) -> list[Request]:
         requests: list[Request] = []
+        limit = self._limit.of(lambda: arguments().values)
         for key in keys.all:
             # Its place was taken under the key that it was sent with, so only that one has order.
             ordered = self.order_timeout and not requests and "job_id" in ref
@@ -64,11 +73,12 @@ class Overlap(Rule):
                     key,
                     space.layout.shard(key),
                     self.ttl or space.ttl,
-                    self.limit,
+                    limit,
                     self.when_busy.on_busy == "defer",
                     self.max_hold,
                     ref | JobRef(order_timeout=ms(self.order_timeout or 0)) if ordered else ref,
                     former=key in keys.former,
+                    alias="" if self.shared else key.removeprefix(f"{arguments().job}:"),
                 )
             )
         return requests

@@ -25,7 +25,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.05  # between looks at a send that is in p
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Unique(Rule):
     decorator, kind, phase = "unique", "claim", 10
-    keeps_fields_apart = drops_duplicates = True
+    drops_duplicates = True
     can_block = False
 
     until: Until
@@ -54,9 +54,8 @@ class Unique(Rule):
         return *super().definition(job, sent), self.until == "tick" and self.unique_for
 
     def render(self, arguments: Arguments) -> list[str]:
-        key = self.key.render(arguments.values) if self.key else arguments.digest()
         tick = f"@{arguments.due_at // self.unique_for:.0f}" if self.until == "tick" else ""
-        return [f"{CLAIM_NAME_PREFIX}{'' if self.shared else arguments.job}:{key}{tick}"]
+        return [f"{CLAIM_NAME_PREFIX}{self.identity(arguments)}{tick}"]
 
     async def on_send(self, send: Send, keys: Keys) -> Drop | None:
         (key,) = keys.current
