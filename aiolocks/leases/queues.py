@@ -40,12 +40,15 @@ async def read_messages(
 async def backlog(space: LockSpace) -> list[Backlog]:
     parked: Counter[str] = Counter()
     oldest: dict[str, float] = {}
+    messages = Counter(await count_messages(space))
     async for key in operator.contended_keys(space):
         async for each in operator.whole_line(space, key):
             if each.queue and each.is_parked:
                 parked[each.queue] += 1
                 oldest[each.queue] = max(oldest.get(each.queue, 0), each.waited)
-    parked |= Counter(await count_messages(space))  # a message may be parked in no line
+            elif each.queue and each.state == "called":  # its call is stored as a message
+                messages[each.queue] -= 1
+    parked |= messages  # a message may be parked in no line
     return [
         Backlog(queue, count, oldest.get(queue, 0.0), await count_workers(space, queue) > 0)
         for queue, count in sorted(parked.items())
