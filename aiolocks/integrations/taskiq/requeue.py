@@ -1,9 +1,13 @@
 """Giving parked messages back to a broker: for a rollback, or a queue that has moved."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from taskiq import AsyncBroker, TaskiqMessage
 
+from ...errors import LockUnavailable
 from ...jobs.stamp import Stamp, new_id
 from ...leases import queues
 from ...leases.acquire import line_of
@@ -38,11 +42,13 @@ async def requeue(space: LockSpace, broker: AsyncBroker, queue: str) -> tuple[in
         stamp = read_stamp(message) or Stamp(message.task_id, message_id)
         parked.append(_Parked(shard, message_id, message, stamp))
     parked.sort(key=lambda each: int(each.stamp.standing.ticket or 0))
-    await broker.startup()
+    with _asking(broker):
+        await broker.startup()
     try:
         sent = sum([await _send(space, broker, each) for each in parked])
     finally:
-        await broker.shutdown()
+        with _asking(broker):
+            await broker.shutdown()
     return sent, len(parked) - sent
 
 
@@ -59,8 +65,19 @@ async def _send(space: LockSpace, broker: AsyncBroker, parked: _Parked) -> bool:
             await result(store.pass_claim(*where, RETURNED, QUEUED, None))
         # As another attempt, or a worker would take it for a copy of the one that we are holding.
         stamp.attempt, stamp.parked = new_id(), False
-        await broker.kick(rewrite(broker, message, **{LABEL: stamp.dumps()}))
+        with _asking(broker):
+            await broker.kick(rewrite(broker, message, **{LABEL: stamp.dumps()}))
         await result(store.forget(shard, message_id))
     finally:
         await store.finish(*marker, ran=False, expect_copy=False, hide=0)
     return True
+
+
+@contextmanager
+def _asking(broker: AsyncBroker) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each broker has errors of its own, which may quote its URL
+        cause = re.sub(r"://\S*@", "://***@", f"{type(error).__name__}: {error}")
+        text = f"the {type(broker).__name__} failed, and what was not sent stays parked: {cause}"
+        raise LockUnavailable(text) from None
