@@ -58,7 +58,7 @@ async def skip(locks: Locks, args: Namespace) -> int:
 
 async def drop(locks: Locks, args: Namespace) -> int:
     jobs = await operator.drop(space_of(locks), args.key, args.job)
-    nothing = f"no {f'job {args.job!r}' if args.job else 'job'} waits for {args.key!r}"
+    nothing = f"no {'job' if args.job is None else f'job {args.job!r}'} waits for {args.key!r}"
     return _report("dropped", jobs, "A worker ends each as skipped.", nothing)
 
 
