@@ -9,27 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from testbed.processes import Process, free_port, until
+from testbed.processes import free_port, until
 from testbed.servers import Cluster
 
 from ..helpers import cancel, is_free, keep, own_server, waiting
-
-
-@pytest.fixture
-def start(server, spawn):
-    def start(*words, url=server.url):
-        return spawn(Process(sys.executable, "-m", "aiolocks", *words, env={"AIOLOCKS_URL": url}))
-
-    return start
-
-
-@pytest.fixture
-def cli(start):
-    async def cli(*words, **options):
-        process = start(*words, **options)
-        return await process.exited(60), process.output
-
-    return cli
 
 
 def is_running(pid):
@@ -97,6 +80,14 @@ async def test_control_characters_are_escaped(cli, locks):
         ("", ["redis://:hunter2@127.0.0.1", "list"], 2, "invalid choice"),
         ("redis://127.0.0.1:{port}", ["show", ""], 2, "empty"),
         ("redis://127.0.0.1:{port}", ["run", "k"], 2, "needs a command"),
+        ("redis://127.0.0.1:{port}", ["run", "k", "echo", "hi"], 2, "needs `--`"),
+        ("redis://127.0.0.1:{port}", ["run", "k", "ls", "-l"], 2, "needs `--`"),
+        ("redis://127.0.0.1:{port}", ["show", "typo"], 0, "no lock, claim or line has this name"),
+        ("redis://127.0.0.1:{port}", ["queues"], 0, "no job is parked"),
+        ("redis://127.0.0.1:{port}", ["skip", "k"], 1, "no absent job"),
+        ("redis://127.0.0.1:{port}", ["drop", "k", "--job", "7"], 1, "no job '7' waits"),
+        ("redis://127.0.0.1:{port}", ["drop", "k", "--job", ""], 1, "no job '' waits"),
+        ("redis://127.0.0.1:{port}", ["requeue", "nowhere:broker"], 2, "cannot import"),
         ("redis://127.0.0.1:{port}", ["run", "--wait=-1", "k", "--", "true"], 2, "wait"),
         ("redis://127.0.0.1:{port}", ["run", "k", "--", "no-such-program"], 127, "cannot run"),
     ],
