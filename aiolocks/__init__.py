@@ -1,11 +1,19 @@
 """Asyncio-native Redis locks, for plain code and for ARQ and Taskiq jobs."""
 
-from .errors import JobSkipped, LockBusy, LockError, LockLost, LockReentry, LockUnavailable
+from .errors import (
+    JobSkipped,
+    LockBusy,
+    LockError,
+    LockLost,
+    LockReentry,
+    LockUnavailable,
+    RetryAfter,
+)
 from .events import Acquired, Deferred, Event, Lost, Overtaken, Released, Skipped
 from .jobs.backoff import Backoff
 from .leases.lease import Lease, current_lease
 from .locks import Locks
-from .snapshot import Backlog, Holder, Snapshot
+from .snapshot import Backlog, Holder, RateWindow, Snapshot
 
 __all__ = [
     "Acquired",
@@ -24,7 +32,9 @@ __all__ = [
     "Locks",
     "Lost",
     "Overtaken",
+    "RateWindow",
     "Released",
+    "RetryAfter",
     "Skipped",
     "Snapshot",
     "current_lease",

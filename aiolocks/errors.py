@@ -1,5 +1,7 @@
 """The errors that aiolocks raises."""
 
+from datetime import timedelta
+
 
 class LockError(Exception):
     """The base of them all. `holder` says in words who had the key, where that is known."""
@@ -15,7 +17,21 @@ class LockError(Exception):
 
 
 class LockBusy(LockError):
-    """The lock did not come free in the time allowed."""
+    """The lock or rate did not come free in the time allowed.
+
+    For a rate, `retry_after` is the number of seconds after which there should be room.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        key: str | None = None,
+        holder: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message, key, holder)
+        self.args += () if retry_after is None else (retry_after,)
+        self.retry_after = retry_after
 
 
 class LockLost(LockError):
@@ -43,3 +59,17 @@ class JobSkipped(LockError):
         super().__init__(message, key, holder)
         self.args += (holder_job_id,)
         self.holder_job_id = holder_job_id
+
+
+class RetryAfter(Exception):
+    """Raise it in a job to pause its rates for that long, and run it again with no try spent."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+            raise TypeError(f"RetryAfter takes seconds or a timedelta, not {seconds!r}")
+        if not seconds < float("inf"):
+            raise ValueError(f"RetryAfter takes a finite time, not {seconds!r}")
+        self.seconds = max(float(seconds), 0.0)  # a date in a header may have just passed
+        super().__init__(self.seconds)

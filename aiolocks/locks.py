@@ -14,10 +14,12 @@ from .jobs.decorators import decorator
 from .jobs.keys import KeySpec, KeysSpec, NumberSpec
 from .jobs.rule import OnBusy, WhenBusy
 from .jobs.rules.overlap import Overlap
+from .jobs.rules.rate import Rate
 from .jobs.rules.unique import OnDuplicate, Unique, Until
 from .leases import operator, queues
-from .leases.blocks import Lock, Locking
+from .leases.blocks import Lock, Locking, RateLimit
 from .leases.lease import Lease, acquire
+from .leases.rates import RateRequest, Window, amount, rate_name
 from .leases.request import Request
 from .leases.scope import running_task
 from .leases.space import LockSpace
@@ -25,6 +27,7 @@ from .options import Duration
 from .snapshot import Backlog, Snapshot
 from .store.layout import Layout
 from .store.servers import Servers, ServerSettings
+from .store.store import result
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -98,6 +101,26 @@ class Locks:
         requests = [self._request(key, *terms) for key in options.keys("keys", keys)]
         return Locking(self._space, requests, wait)
 
+    def rate_limit(
+        self, key: str, *, limit: int, per: Duration, cost: int = 1, wait: Duration | None = None
+    ) -> RateLimit:
+        """Start a block once its `cost` fits: at most `limit` in any window of `per` seconds.
+
+        It waits in line for at most `wait`, and then raises LockBusy with a `retry_after`.
+        """
+        wait = wait if wait is None else options.seconds("wait", wait, zero_ok=True)
+        window = Window.of(
+            options.seconds("per", per), amount("limit", limit), amount("cost", cost)
+        )
+        request = RateRequest.of(self._space, rate_name(key), window, wait != 0, None)
+        return RateLimit(self._space, (request,), wait)
+
+    async def pause(self, key: str, seconds: Duration) -> None:
+        """Stop a rate's grants for that long. It never shortens a pause."""
+        name, seconds = rate_name(key), options.seconds("seconds", seconds, zero_ok=True)
+        store = self._space.loop_state().store
+        await result(store.pause(self._space.layout.rate_shard(name), name, seconds), name)
+
     def _request(
         self,
         key: str,
@@ -129,11 +152,11 @@ class Locks:
         return Lease(await operator.restore(self._space, key, token), running_task())
 
     async def inspect(self, key: str) -> Snapshot:
-        """Who holds a lock or a claim, and how many wait for it."""
+        """Who holds a lock or a claim, or how much of a rate is used, and how many wait for it."""
         return (await operator.inspect(self._space, key))[1]
 
     def scan(self, pattern: str = "*") -> AsyncIterator[Snapshot]:
-        """Every lock and claim whose name matches a Redis glob pattern."""
+        """Every lock, claim and rate whose name matches a Redis glob pattern."""
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
         return operator.scan(self._space, pattern)
@@ -143,8 +166,8 @@ class Locks:
         return await queues.backlog(self._space)
 
     async def force_release(self, key: str, *, token: str | None = None) -> bool:
-        """Free one lock or claim, or only one holder of it. Returns whether anything was held."""
-        return bool((await operator.force_release(self._space, key, token)).holders)
+        """Free one lock, claim or rate, or one holder of it. Returns whether anything was held."""
+        return (await operator.force_release(self._space, key, token)).in_use
 
     def without_overlapping(
         self,
@@ -176,6 +199,33 @@ class Locks:
             ttl=options.optional_seconds("ttl", ttl),
             max_hold=options.optional_seconds("max_hold", max_hold),
             order_timeout=order_timeout if options.flag("ordered", ordered) else None,
+        )
+        return decorator(self._space, rule)
+
+    def rate_limited(
+        self,
+        key: KeysSpec | None = None,
+        *,
+        limit: NumberSpec,
+        per: Duration,
+        cost: NumberSpec = 1,
+        shared: bool = False,
+        on_busy: OnBusy = "defer",
+        backoff: Backoff | Duration | Sequence[Duration] = _DEFAULT_BACKOFF,
+        max_wait: Duration | None = None,
+    ) -> Callable[[F], F]:
+        """Start jobs whose costs add up to at most `limit` in any `per` seconds, for each key.
+
+        `limit` and `cost` may be functions of the job's arguments. With `shared`, other jobs and
+        `rate_limit(key)` use the same rate. The rest is as for `without_overlapping`.
+        """
+        rule = Rate(
+            spec=key,
+            shared=shared,
+            limit=limit,
+            per=options.seconds("per", per),
+            cost=cost,
+            when_busy=WhenBusy.of(on_busy, backoff, max_wait),
         )
         return decorator(self._space, rule)
 

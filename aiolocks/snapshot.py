@@ -22,12 +22,28 @@ class Holder:
 
 
 @dataclass(frozen=True, slots=True)
+class RateWindow:
+    """How much of a rate's `limit` has been `used` in the last `per` seconds."""
+
+    per: float
+    limit: int
+    used: int
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A lock or a claim at one moment."""
+    """A lock, a claim or a rate at one moment. Only a rate has `windows` or is paused."""
 
     key: str
     holders: tuple[Holder, ...]
     waiting: int
+    windows: tuple[RateWindow, ...] = ()
+    paused_for: float = 0.0
+
+    @property
+    def in_use(self) -> bool:
+        """Whether it is held, or has charges or a pause."""
+        return bool(self.holders or self.windows or self.paused_for)
 
 
 @dataclass(frozen=True, slots=True)

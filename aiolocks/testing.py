@@ -90,10 +90,12 @@ class _NoStore(Store):
 
 def _agree_to(operation: Sequence[Any]) -> object:
     match operation:
-        case ["locks.enter", *_]:
+        case ["locks.enter" | "rates.enter", *_]:
             return str(next(_fences))
         case ["line.sweep" | "calls.take" | "order.tend" | "operator.list_line", *_]:
             return False
+        case ["rates.inspect", *_]:
+            return [0, 0, []]
         case ["messages.begin", *_]:
             return "first"
         case ["operator.inspect", *_]:

@@ -2,13 +2,14 @@
 
 import json
 from argparse import Namespace
+from dataclasses import asdict
 from typing import Any
 
 from ..leases import operator
 from ..locks import Locks, space_of
 from ..snapshot import Holder, Snapshot
 from .standstill import explain
-from .text import HEADINGS, command, complain, duration, holder_rows, safe, table
+from .text import HEADINGS, command, complain, duration, holder_rows, safe, table, usage
 
 LINE_SHOWN = 50
 
@@ -16,7 +17,7 @@ _WAITER_FIELDS = ("state", "process", "job", "job_id", "queue", "waited", "order
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("list", help="list locks and claims")
+    parser = commands.add_parser("list", help="list locks, claims and rates")
     parser.add_argument("pattern", nargs="?", default="*", help="a Redis glob pattern")
     parser.add_argument("--json", action="store_true", help="print an array of objects")
     parser.set_defaults(handler=list_keys)
@@ -26,7 +27,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print an object")
     parser.set_defaults(handler=show)
 
-    parser = commands.add_parser("release", help="free one lock or claim; exit 1 if it was free")
+    parser = commands.add_parser(
+        "release", help="free one lock, claim or rate; exit 1 if it was free"
+    )
     parser.add_argument("key", help="the exact name, never a pattern")
     parser.add_argument("--token", help="free only this holder")
     parser.set_defaults(handler=release)
@@ -52,10 +55,11 @@ async def show(locks: Locks, args: Namespace) -> int:
         details = {"line": waiters, "standstill": standstill and standstill._asdict()}
         print(json.dumps(_as_object(snapshot) | details))
         return 0
-    if not (snapshot.holders or snapshot.waiting):
-        print(safe(f"{args.key}: no lock, claim or line has this name (see `aiolocks list`)"))
+    if not (snapshot.in_use or snapshot.waiting):
+        print(safe(f"{args.key}: no lock, claim, rate or line has this name (see `aiolocks list`)"))
         return 0
-    print(f"{safe(args.key)}: {len(snapshot.holders)} holding, {snapshot.waiting} waiting")
+    state = usage(snapshot) or f"{len(snapshot.holders)} holding"
+    print(f"{safe(args.key)}: {state}, {snapshot.waiting} waiting")
     if snapshot.holders:
         rows = [
             (each.token, each.fence, *row[1:-1])
@@ -78,14 +82,16 @@ async def release(locks: Locks, args: Namespace) -> int:
     removed = await operator.force_release(space_of(locks), args.key, args.token)
     for holder in removed.holders:
         print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
-    if not removed.holders:
+    if state := usage(removed):
+        print(safe(f"reset {args.key}, which was at {state}"))
+    if not removed.in_use:
         by = " by that token" if args.token else ""
         hint = " (see `aiolocks list`)"
         if removed.waiting and not args.token:
             hint = f", but {removed.waiting} wait for it. To pass over the first: "
             hint += command(space_of(locks), "skip", args.key)
         complain(f"{args.key!r} is not held{by}{hint}")
-    return 0 if removed.holders else 1
+    return 0 if removed.in_use else 1
 
 
 def _as_object(snapshot: Snapshot) -> dict[str, object]:
@@ -93,4 +99,11 @@ def _as_object(snapshot: Snapshot) -> dict[str, object]:
     holders = [
         {name: getattr(each, name) for name in Holder.__slots__} for each in snapshot.holders
     ]
-    return {"key": snapshot.key, "holders": holders, "waiting": snapshot.waiting}
+    found: dict[str, object] = {
+        "key": snapshot.key,
+        "holders": holders,
+        "waiting": snapshot.waiting,
+    }
+    if snapshot.windows or snapshot.paused_for:
+        found |= {"windows": list(map(asdict, snapshot.windows)), "paused_for": snapshot.paused_for}
+    return found

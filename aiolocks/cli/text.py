@@ -43,12 +43,21 @@ def table(rows: Iterable[Sequence[object]]) -> list[str]:
 
 
 def holder_rows(snapshot: Snapshot) -> list[Sequence[object]]:
-    """Rows under HEADINGS: one for each holder, or one for a key that only has waiters."""
+    """Rows under HEADINGS: one for each holder, or else one, which has any rate under JOB."""
     holders: list[Sequence[object]] = [
         (each.host, each.pid, each.job, each.job_id, duration(each.age), duration(each.time_left))
         for each in snapshot.holders
     ]
-    return [(snapshot.key, *cells, snapshot.waiting) for cells in holders or [(None,) * 6]]
+    nobody = (None, None, usage(snapshot) or None, None, None, None)
+    return [(snapshot.key, *cells, snapshot.waiting) for cells in holders or [nobody]]
+
+
+def usage(snapshot: Snapshot) -> str:
+    """Of a rate. Empty for anything else."""
+    parts = [f"{each.used}/{each.limit} per {each.per:g}s" for each in snapshot.windows]
+    return ", ".join(
+        parts + [f"paused for {duration(snapshot.paused_for)}"] * bool(snapshot.paused_for)
+    )
 
 
 def command(space: LockSpace, name: str, key: str, *options: str) -> str:

@@ -14,7 +14,7 @@ from ..leases import operator
 from ..leases.scope import running_task
 from ..locks import Locks, space_of
 from ..snapshot import Snapshot
-from .text import duration, safe, table
+from .text import duration, safe, table, usage
 
 REFRESH = 1.0
 BAR = 12
@@ -67,7 +67,7 @@ def _frame(found: list[Snapshot], before: dict[str, int]) -> list[str]:
     for each in found[: shutil.get_terminal_size().lines]:
         bar = "#" * -(-BAR * each.waiting // found[0].waiting)
         change = each.waiting - before.get(each.key, each.waiting)
-        key, held_for, by = safe(each.key), "-", "nobody"
+        key, held_for, by = safe(each.key), "-", usage(each) or "nobody"
         if each.holders:
             first, others = each.holders[0], len(each.holders) - 1
             held_for = duration(first.age)

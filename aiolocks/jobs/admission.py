@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
 
-from ..errors import LockLost
+from ..errors import LockLost, RetryAfter
 from ..leases.hold import Hold
 from ..leases.scope import TaskScope, ThreadScope, current_scope, running_task
 from ..leases.space import after_fork
@@ -28,8 +28,18 @@ _inside: ContextVar[Inside] = ContextVar("aiolocks_inside", default=())
 class Admission:
     """It covers one call of the function at a time. A call from inside that is a direct one."""
 
-    def __init__(self, declaration: Declaration | None, permits: Sequence[Permit] = ()) -> None:
+    def __init__(
+        self,
+        declaration: Declaration | None,
+        permits: Sequence[Permit] = (),
+        on_start: Callable[[], None] = lambda: None,
+        retry_error: Callable[[], Exception] | None = None,
+    ) -> None:
+        """`retry_error` makes what is raised in place of the body's RetryAfter."""
         self.permits = permits
+        self.on_start = on_start
+        self.retry_after: float | None = None
+        self._retry_error = retry_error
         self.leases: Sequence[Hold] = ()  # whose loss stops the body
         self.open = True  # until the pick-up ends
         self.in_child = False  # the body runs in a process pool
@@ -49,6 +59,7 @@ class Admission:
             return await body()
         except BaseException as caught:
             error = caught
+            self._note_retry(caught)
             raise
         finally:
             self._unused.append(layer)
@@ -67,9 +78,17 @@ class Admission:
                 if outermost and not self.open:
                     raise LockLost("the job had ended before its body got a thread")
                 return in_thread_scope(leases, body, lambda: True) if leases else body()
+            except RetryAfter as error:
+                self._note_retry(error)
+                raise
             finally:
                 self._unused.append(layer)
                 _inside.set(outside)
+
+    def _note_retry(self, error: BaseException) -> None:
+        if isinstance(error, RetryAfter) and self._retry_error is not None:
+            self.retry_after = error.seconds
+            raise self._retry_error() from None
 
     def _use(self, layer: Declaration, guards: bool) -> tuple[Sequence[Hold], Inside]:
         leases = self.leases if guards else ()
@@ -77,6 +96,7 @@ class Admission:
             if hold.lost:
                 raise hold.error()
         self._unused.remove(layer)
+        self.on_start()
         outside = _inside.get()
         _inside.set((*(each for each in outside if each[0] is self), (self, layer)))
         return leases, outside

@@ -40,6 +40,10 @@ class Delivery(ABC):
         return time()
 
     @abstractmethod
+    def retry_error(self) -> Exception:
+        """What a body raises in place of RetryAfter: something that is no failure here."""
+
+    @abstractmethod
     def pack(self, delay: float) -> bytes:
         """What to park: the message, or wake data for a job that stays queued."""
 

@@ -1,7 +1,6 @@
 """The leases that all of a job's rules ask for together."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from ..leases.request import Request
 from ..leases.space import LockSpace
@@ -14,21 +13,11 @@ def gather_requests(
     space: LockSpace, rules: Iterable[Applied], arguments: Callable[[], Arguments], ref: JobRef
 ) -> dict[Request, WhenBusy]:
     """Each request, and what to do while it blocks. A key that is asked for twice counts once."""
-    found: dict[str, tuple[Request, WhenBusy]] = {}
+    found: dict[tuple[str, str], tuple[Request, WhenBusy]] = {}
     for rule, keys in rules:
         for request in rule.requests(space, keys, arguments, ref):
-            if (twin := found.get(request.name)) is None:
-                found[request.name] = request, rule.when_busy
+            if (twin := found.get(name := (request.shard, request.key))) is None:
+                found[name] = request, rule.when_busy
             else:
-                found[request.name] = _merged(twin[0], request), twin[1]
+                found[name] = twin[0].merged_with(request), twin[1]
     return dict(found.values())
-
-
-def _merged(one: Request, other: Request) -> Request:
-    return replace(
-        one,
-        limit=min(one.limit, other.limit),
-        job=one.job if one.ordered else other.job,
-        former=one.former and other.former,
-        silent=one.silent and other.silent,
-    )

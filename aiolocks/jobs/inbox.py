@@ -97,7 +97,7 @@ class Inbox:
             return
         if shard is None:
             self._behind = False
-        for each in self._store.layout.shards if shard is None else (shard,):
+        for each in self._store.layout.all_shards if shard is None else (shard,):
             for queue in self.queues:
                 self._polling = self._store.take(each, queue, TAKE_AT_ONCE)
                 self._polling.add_done_callback(self._taken)

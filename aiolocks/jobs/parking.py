@@ -39,17 +39,21 @@ class Parking:
         since = self._delivery.stamp.blocked_since
         return max(time() - since, 0.0) if since else 0.0
 
-    def count_block(self, wait: Wait, policy: WhenBusy, cause: str) -> Wait:
+    def count_block(
+        self, wait: Wait, policy: WhenBusy, cause: str, not_before: float | None = None
+    ) -> Wait:
         """Settle the delay, or raise LockBusy if the job has waited as long as it may."""
         stamp = self._delivery.stamp
         stamp.blocked_since = stamp.blocked_since or round(time(), 3)
         stamp.times_blocked += 1
         if (left := self._time_left(policy)) <= 0:
             holder = str(wait.holder) if wait.holder else None
-            raise LockBusy(f"{self._ref['name']} gave up after max_wait: {cause}", wait.key, holder)
+            message = f"{self._ref['name']} gave up after max_wait: {cause}"
+            raise LockBusy(message, wait.key, holder, wait.delay or not_before)
         delay = wait.delay
         if delay is None:
             delay = delay_in_line(policy.backoff, stamp.times_blocked, wait.position)
+            delay += not_before or 0
         return wait._replace(delay=min(delay, left))
 
     async def stand_in_line(self, acquisition: Acquisition, wait: Wait, policy: WhenBusy) -> bool:
@@ -79,6 +83,11 @@ class Parking:
         """Park the job for a time, in no line."""
         if self._delivery.message_id and (body := self._pack(wait)) is not None:
             await self._store_message(wait, body)
+
+    async def park_anew(self, message_id: str, delay: float, body: bytes) -> bool:
+        """Park another attempt, beside the message that is running. False if Redis would not."""
+        stored = self._store.store_message(self._home, message_id, self._ref, "", delay, body)
+        return await stored is True
 
     async def leave_slot(self, wait: Wait) -> bool:
         """Hand the job back to its framework. False, after a pause, if it has to stay."""

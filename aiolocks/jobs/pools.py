@@ -9,7 +9,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from ..errors import LockUnavailable
+from ..errors import LockUnavailable, RetryAfter
 from ..leases import operator
 from ..leases.acquire import Acquisition, no_limit
 from ..leases.hold import Hold
@@ -27,6 +27,7 @@ PASS = "_aiolocks_pass"
 
 def write_pass(admission: Admission, name: str) -> str:
     admission.in_child = True
+    admission.on_start()
     leases = [
         (hold.key, hold.token, hold.request.max_hold, hold.request.former, hold.request.alias)
         for hold in admission.leases
@@ -34,8 +35,11 @@ def write_pass(admission: Admission, name: str) -> str:
     return json.dumps([name, leases])
 
 
-def run_with_pass(declaration: Declaration, text: str, call: Callable[[], T]) -> T:
-    """Run a body that a worker has sent to its process pool, and let it see when that ends."""
+def run_with_pass(declaration: Declaration, text: str, call: Callable[[], T]) -> T | RetryAfter:
+    """Run a body that a worker has sent to its process pool, and let it see when that ends.
+
+    RetryAfter is returned: raised, it would be a failure before the worker could see it.
+    """
     name, leases = json.loads(text)
     space, admission = declaration.space, Admission(declaration)
     with (inside := threading.Lock()), ExitStack() as stack:
@@ -47,7 +51,10 @@ def run_with_pass(declaration: Declaration, text: str, call: Callable[[], T]) ->
             admission.leases = [*admission.leases, following.start()]
             stack.callback(following.finish)
         stack.callback(admitted.reset, admitted.set(admission))
-        return call()
+        try:
+            return call()
+        except RetryAfter as error:
+            return error
 
 
 async def outlast_body(

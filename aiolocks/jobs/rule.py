@@ -15,7 +15,7 @@ from ..leases.request import Request
 from ..leases.space import LockSpace
 from ..options import Duration
 from ..snapshot import Holder
-from ..store.layout import encode_key
+from ..store.layout import Layout, encode_key
 from ..store.replies import Rival
 from ..store.store import Answer, JobRef, Store
 from .backoff import Backoff, as_backoff
@@ -231,6 +231,10 @@ class Rule(ABC):
     def abandon(self, store: Store, keys: Keys, dispatch: str, vanished: bool) -> None:
         """The job will not run: it was dropped or, unknown to us, has `vanished` from its queue."""
         self.clear(store, keys, dispatch)
+
+    @classmethod
+    def shard(cls, layout: Layout, key: str) -> str:
+        return layout.shard(key)
 
     @classmethod
     def clear(cls, store: Store, keys: Keys, dispatch: str) -> None:

@@ -4,10 +4,13 @@ from functools import partial
 from typing import Any
 
 from ..errors import LockUnavailable
+from ..events import DeferReason
 from ..leases.acquire import Acquisition, leave_lines
 from ..leases.hold import Hold
-from ..leases.scope import Scope, innermost, running_task
+from ..leases.rates import pause_all, spend
+from ..leases.scope import Scope, innermost, running_task, task_of_this_thread
 from ..leases.waiter import DroppedFromLine
+from ..store.layout import Layout
 from ..store.store import Answer, JobRef
 from .admission import Admission, admitted
 from .delivery import Delivery
@@ -16,7 +19,17 @@ from .job import Job
 from .parking import Parking
 from .pools import outlast_body
 from .redelivery import Marker
-from .rule import Arguments, Drop, Outcome, Permit, Queued, Wait, WhenBusy, warn_of_missing_sender
+from .rule import (
+    Arguments,
+    Drop,
+    Outcome,
+    Permit,
+    Queued,
+    Rule,
+    Wait,
+    WhenBusy,
+    warn_of_missing_sender,
+)
 from .skipping import skip
 from .stamp import Stamp
 
@@ -32,7 +45,7 @@ class Run:
         self.is_gone = delivery.is_gone
         self.ref = _ref(job, delivery)
         self.permits: list[Permit] = []
-        self.admission = Admission(job.declaration, self.permits)
+        self.admission = Admission(job.declaration, self.permits, self._spend, delivery.retry_error)
         self._job = job
         self._delivery = delivery
         self._acquisition: Acquisition | None = None
@@ -48,7 +61,7 @@ class Run:
         except Exception:
             abandon(job, stamp)
             raise
-        home = delivery.parked_in or job.space.layout.shard(home_key(stamp))
+        home = delivery.parked_in or home_of(stamp, job.space.layout)
         job.clear_removed_rules(stamp, loop_state.store)
         self.parking = Parking(loop_state, delivery, self.ref, home, self.token)
         self._marker = None
@@ -93,6 +106,30 @@ class Run:
                 rule.abandon(self.loop_state.store, keys, self.stamp.dispatch, vanished=False)
         return answers
 
+    async def retry_after(self, seconds: float) -> float:
+        """The body raised RetryAfter. Returns the delay with which to put the job back.
+
+        Raises LockBusy if it has waited as long as it may.
+        """
+        requests = [hold.request for hold in self._holds]
+        paused = await pause_all(self.space, requests, seconds)
+        key = requests[-1].key if requests else self._job.name
+        wait = Wait(key, "rate_limited", seconds)
+        wait = self._count_block(wait, f"it was told to retry after {seconds:g} s")
+        self.parking.announce(wait)
+        # Its ticket is from before its start, which puts it ahead of all who are still waiting.
+        standing = self.stamp.standing
+        standing.ticket = standing.ticket or str(min((h.fence for h in self._holds), default=""))
+        return 0 if paused else wait.delay or 0  # a paused rate has a line for it to wait in
+
+    def _spend(self) -> None:
+        """The body starts, perhaps in another thread."""
+        loop = self.loop_state.store.loop
+        if task_of_this_thread() is None:
+            loop.call_soon_threadsafe(spend, self._holds, True)
+        else:
+            spend(self._holds, late=True)
+
     def close(self, ran: bool, interrupted: bool = False) -> None:
         """The framework is done with the message."""
         if self._marker is not None:
@@ -125,9 +162,10 @@ class Run:
             waiter = acquisition.blocked
             request, busy, policy = waiter.request, waiter.busy, requests[waiter.request]
             if not request.joins_line:
-                return Drop(request.name, "busy", busy.holder or busy.held_by)
-            wait = Wait(request.name, "busy", None, busy.holder, busy.position)
-            wait = self.parking.count_block(wait, policy, str(waiter.refusal(0)))
+                return Drop(request.key, "busy", busy.holder or busy.held_by)
+            reason: DeferReason = "busy" if busy.retry_after is None else "rate_limited"
+            wait = Wait(request.key, reason, None, busy.holder, busy.position)
+            wait = self.parking.count_block(wait, policy, str(waiter.refusal(0)), busy.retry_after)
             if await self.parking.stand_in_line(acquisition, wait, policy):
                 return wait
         return None
@@ -149,7 +187,7 @@ class Run:
 
     async def _set_copy_aside(self, marker: Marker) -> bool | Wait:
         if not self._delivery.queue:
-            return Wait(home_key(self.stamp), "busy", delay=1.0)
+            return Wait(self._delivery.message_id, "busy", delay=1.0)
         if not self._delivery.parked_in:
             await marker.park_copy(self.ref)
         self.parking.parked = True
@@ -196,7 +234,13 @@ def _ref(job: Job, delivery: Delivery) -> JobRef:
     return ref
 
 
-def home_key(stamp: Stamp) -> str:
-    """The key whose shard keeps the job's message. Every copy of the message gives the same."""
-    others = (key for keys in stamp.rules.values() for key in keys.all)
-    return stamp.first_key("lock") or next(others, stamp.dispatch)
+def home_of(stamp: Stamp, layout: Layout) -> str:
+    """The shard that keeps a job's message: that of the key which is likeliest to block it.
+
+    Every copy of the message gives the same.
+    """
+    if key := stamp.first_key("lock"):
+        return layout.shard(key)
+    for keys in reversed(stamp.rules.values()):
+        return Rule.by_kind.get(keys.kind, Rule).shard(layout, keys.all[0])
+    return layout.shard(stamp.dispatch)

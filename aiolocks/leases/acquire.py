@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from math import inf
 from time import monotonic
 
+from ..store.layout import RATE_NAME_PREFIX
 from ..store.store import Answer
 from .hold import Hold
 from .loop_state import briefly
@@ -38,7 +39,7 @@ class Standing:
     """How far a caller has got. A job carries it from one pick-up to the next."""
 
     ticket: str = ""
-    line: str = ""  # the name of the request that last blocked it
+    line: str = ""  # the key that last blocked it
     moves: int = 0  # from one line to another
 
 
@@ -130,16 +131,24 @@ class Acquisition:
     def _step_back(self, waiter: Waiter) -> None:
         standing, request = self._standing, waiter.request
         index = self._requests.index(request)
-        if standing.line not in ("", request.name):
+        if standing.line not in ("", request.key):
             standing.moves += 1
             leave_lines(self._space, self._requests[index + 1 :])
-        standing.ticket, standing.line = standing.ticket or waiter.ticket, request.name
-        if standing.moves >= KEEP_ROOM_AFTER and request.joins_line:
-            seconds = KEEP_ROOM_FOR * 2 ** min((standing.moves - KEEP_ROOM_AFTER) // 2, 12)
+        standing.ticket, standing.line = standing.ticket or waiter.ticket, request.key
+        if seconds := self._room_is_kept_for(waiter):
             for earlier in self._requests[:index]:
                 if not earlier.ordered:  # which keeps its place anyway
                     self._holds.pop(earlier).keep_room(seconds)
         self._give_back(back_in=0)
+
+    def _room_is_kept_for(self, waiter: Waiter) -> float:
+        extra_moves = self._standing.moves - KEEP_ROOM_AFTER
+        if extra_moves < 0 or not waiter.request.joins_line:
+            return 0
+        if (retry_after := waiter.busy.retry_after) is not None:
+            # A rate can take hours to come round, and the other keys must not stand still for that.
+            return KEEP_ROOM_FOR if retry_after < KEEP_ROOM_FOR else 0
+        return float(KEEP_ROOM_FOR * 2 ** min(extra_moves // 2, 12))
 
     def _give_back(self, back_in: float | None) -> list[Answer[bool]]:
         answers = [hold.let_go(back_in) for hold in self._holds.values()]
@@ -155,4 +164,7 @@ def leave_lines(space: LockSpace, requests: Sequence[Request]) -> list[Answer[bo
 
 def line_of(space: LockSpace, standing: Standing) -> tuple[str, str]:
     """The shard and key of the line that it stands in."""
-    return space.layout.shard(standing.line), standing.line
+    is_rate = standing.line.startswith(RATE_NAME_PREFIX)
+    return (space.layout.rate_shard if is_rate else space.layout.shard)(
+        standing.line
+    ), standing.line

@@ -13,13 +13,15 @@ class Alarms:
     def __init__(self, store: Store, wanted: Callable[[], bool]) -> None:
         self._store = store
         self._wanted = wanted
-        self._timers = {shard: Timer(partial(self._ring, shard)) for shard in store.layout.shards}
+        self._timers = {
+            shard: Timer(partial(self._ring, shard)) for shard in store.layout.all_shards
+        }
 
     def set(self, shard: str, seconds: float) -> None:
         self._timers[shard].fire_within(seconds + 0.002)
 
     def sweep_all(self) -> None:
-        for shard in self._store.layout.shards:
+        for shard in self._store.layout.all_shards:
             self._sweep(shard)
 
     def stop(self) -> None:

@@ -8,10 +8,12 @@ from functools import partial
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from ..errors import RetryAfter
 from ..store.store import JobRef
 from .acquire import Acquisition, at_most
 from .hold import Hold, release
 from .lease import Lease
+from .rates import pause_all, spend
 from .request import Request
 from .scope import (
     Scope,
@@ -24,7 +26,7 @@ from .scope import (
     task_of_this_thread,
 )
 from .space import LockSpace
-from .threads import Errand, on_an_event_loop
+from .threads import Errand, on_an_event_loop, run_errand
 
 T = TypeVar("T")
 
@@ -82,8 +84,7 @@ class Block(Generic[T]):
         return leave(self._take_entry(running_task)[0], error)
 
     def __enter__(self) -> T:
-        if on_an_event_loop():
-            raise RuntimeError("`with` would block this thread's event loop: use `async with`")
+        _refuse_event_loop()
         self._refuse_reentry(current_scope(), threading.current_thread())
         presence = _Presence(self)
         errand = Errand(self._win, release, presence)
@@ -164,3 +165,47 @@ class Locking(Block[Mapping[str, Lease]]):
     def _shown(self, holds: Sequence[Hold]) -> Mapping[str, Lease]:
         leases = {hold.key: Lease(hold) for hold in holds}
         return MappingProxyType({request.key: leases[request.key] for request in self._requests})
+
+
+class RateLimit(Block[None]):
+    """A block that raises RetryAfter pauses the rate."""
+
+    __slots__ = ()
+
+    async def _win(self) -> list[Hold]:
+        spend(await super()._win(), late=False)
+        return []
+
+    def _shown(self, holds: Sequence[Hold]) -> None:
+        return None
+
+    async def __aenter__(self) -> None:
+        await self._win()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, RetryAfter):
+            await pause_all(self._space, self._requests, error.seconds)
+
+    def __enter__(self) -> None:
+        _refuse_event_loop()
+        presence = _Presence(self)
+        try:
+            run_errand(self._win, presence)
+        finally:
+            presence.left = True
+
+    def _exit(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, RetryAfter):
+            run_errand(partial(pause_all, self._space, self._requests, error.seconds), lambda: True)
+
+    if not TYPE_CHECKING:
+        __exit__ = _Exit(_exit)
+
+
+def _refuse_event_loop() -> None:
+    if on_an_event_loop():
+        raise RuntimeError("`with` would block this thread's event loop: use `async with`")

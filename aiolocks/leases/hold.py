@@ -73,9 +73,9 @@ class Hold:
 
     def begin(self, waited: float | None) -> None:
         """Its holder relies on it from here on. A restored lease has not `waited`."""
-        self.state, self._reports = "held", not self.request.silent
+        self.state, self._reports = "held", self.request.is_lease
         listeners = self.space.listeners
-        if listeners.by_name["acquired"] and self._reports and waited is not None:
+        if listeners.by_name["acquired"] and not self.request.silent and waited is not None:
             listeners.emit(Acquired(self.key, *self._names(), self.fence, waited))
 
     def watch(self, on_loss: "Callable[[Hold], None] | None") -> None:
@@ -118,7 +118,7 @@ class Hold:
                 self._on_loss(self)
 
     def disown(self) -> None:
-        """End it here without a release, which is up to another process."""
+        """End it here without a release: that is up to another process, or it is a rate's."""
         self.stop_renewing()
         self.state = "ended"
 
@@ -133,15 +133,12 @@ class Hold:
         request = self.request
         if request.job is not None:  # the next in line may be waiting in a worker slot
             store.link.rush(request.shard)
-        return store.release(
-            request.shard, self.key, self.token, request.waiter_id, back_in, self.expires - now
-        )
+        return request.leave(store, self.token, back_in, self.expires - now)
 
     def keep_room(self, seconds: float) -> None:
         """Give it back, but have its room kept for the same waiter for a while."""
         self.disown()
-        request, store = self.request, self.space.loop_state().store
-        store.keep_room(request.shard, self.key, self.token, request.waiter_id, seconds)
+        self.request.keep_room(self.space.loop_state().store, self.token, seconds)
 
     def settle(self, was_held: bool | Failure | None) -> None:
         """Report how the hold ended."""

@@ -85,9 +85,12 @@ class LoopState:
         if (waiter := self.waiters.get(token)) is not None:
             waiter.granted(fence)
 
-    def taken(self, token: str) -> None:
+    def turn_came(self, token: str) -> None:
         if (waiter := self.waiters.get(token)) is not None:
             waiter.ask_again()
+
+    def taken(self, token: str) -> None:
+        self.turn_came(token)
         for item in list(self.renewer.kept):
             item.taken(token)
 

@@ -1,14 +1,23 @@
 """Looking at other people's leases, and ending them."""
 
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
 from ..errors import LockLost
 from ..snapshot import Snapshot
 from ..store.failures import Failure
-from ..store.layout import CLAIM, CLAIM_NAME_PREFIX, LOCK, WAITERS
-from ..store.replies import InLine, Inspection
+from ..store.layout import (
+    CLAIM,
+    CLAIM_NAME_PREFIX,
+    DEBOUNCE,
+    LOCK,
+    RATE_NAME_PREFIX,
+    RATES,
+    WAITERS,
+)
+from ..store.replies import InLine, Inspection, RateInspection
 from ..store.store import Answer, result
 from .hold import Hold
 from .request import Request
@@ -16,47 +25,53 @@ from .space import LockSpace
 
 PAGE = 200
 
+# The Redis keys to scan for, and the kind of thing that each stands for.
+_EVERYTHING = ((CLAIM, CLAIM), (DEBOUNCE, LOCK), (LOCK, LOCK), (RATES + LOCK, RATES))
+_CONTENDED = ((WAITERS, LOCK), (RATES + WAITERS, RATES))
+
 
 async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
-    """The kind of thing that has this name, and its state."""
-    shard, store = space.layout.shard(key), space.loop_state().store
-    if key.startswith(CLAIM_NAME_PREFIX):
-        claim = await _snapshot(key, store.inspect(shard, key, CLAIM))
-        if claim.holders:  # a lock of that name keeps the job's runs apart
-            lock = await _snapshot(key, store.inspect(shard, key, LOCK))
-            return CLAIM, Snapshot(key, claim.holders, lock.waiting)
-    return LOCK, await _snapshot(key, store.inspect(shard, key, LOCK))
+    """The kind of thing that has this name, and its state. A lock is the last that it may be."""
+    if key.startswith(RATE_NAME_PREFIX) and _exists(rate := await _look(space, key, RATES)):
+        return RATES, rate
+    lock = await _look(space, key, LOCK)
+    if key.startswith(CLAIM_NAME_PREFIX) and (claim := await _look(space, key, CLAIM)).holders:
+        return CLAIM, replace(claim, waiting=lock.waiting)  # that lock keeps the job's runs apart
+    return LOCK, lock
 
 
 async def scan(
     space: LockSpace, pattern: str, only_contended: bool = False
 ) -> AsyncIterator[Snapshot]:
-    store = space.loop_state().store
-    kinds = [(WAITERS, LOCK)] if only_contended else [(CLAIM, CLAIM), (LOCK, LOCK)]
-    claims = set()
-    for found_by, kind in kinds:
+    store, shown = space.loop_state().store, set()
+    for found_by, kind in _CONTENDED if only_contended else _EVERYTHING:
         async for keys in store.scan_keys(found_by, pattern):
-            answers = [store.inspect(space.layout.shard(key), key, kind) for key in keys]
-            for key, answer in zip(keys, answers, strict=True):
+            for key, answer in [(key, _ask(space, key, kind)) for key in keys]:
                 if isinstance(outcome := await answer, Failure) and outcome.own:
                     continue  # a damaged key has its warning, and must not hide the others
-                snapshot = await _snapshot(key, answer)
-                if (snapshot.holders or snapshot.waiting) and key not in claims:
+                snapshot = _snapshot(key, await result(answer, key))
+                if _exists(snapshot) and (kind == RATES or key not in shown):
                     yield snapshot
-                    if kind == CLAIM:
-                        claims.add(key)
+                    if found_by in (CLAIM, DEBOUNCE):  # each has a lock of the same name
+                        shown.add(key)
 
 
 async def contended_keys(space: LockSpace) -> AsyncIterator[str]:
-    async for keys in space.loop_state().store.scan_keys(WAITERS, "*"):
-        for key in keys:
-            yield key
+    for found_by, _ in _CONTENDED:
+        async for keys in space.loop_state().store.scan_keys(found_by, "*"):
+            for key in keys:
+                yield key
+
+
+async def _shard_of_line(space: LockSpace, key: str) -> str:
+    is_rate = key.startswith(RATE_NAME_PREFIX) and _exists(await _look(space, key, RATES))
+    return space.layout.rate_shard(key) if is_rate else space.layout.shard(key)
 
 
 async def line(space: LockSpace, key: str, most: int, after: str = "") -> list[InLine]:
     """The first `most` waiters of each lane whose tickets come `after` that one, in order."""
     store = space.loop_state().store
-    rows = await store.list_line(space.layout.shard(key), key, most, after)
+    rows = await store.list_line(await _shard_of_line(space, key), key, most, after)
     if isinstance(rows, Failure):
         if rows.own:
             return []  # a damaged key has its warning, and must not hide the others
@@ -99,13 +114,17 @@ async def _take_out(
     space: LockSpace, key: str, how: Callable[[str, str, str], Answer[bool]], rows: list[InLine]
 ) -> list[InLine]:
     # From the back, or each would get its turn, and be started, as the one before it went.
-    answers = [how(space.layout.shard(key), key, each.id) for each in reversed(rows)][::-1]
+    shard = await _shard_of_line(space, key)
+    answers = [how(shard, key, each.id) for each in reversed(rows)][::-1]
     return [each for each, answer in zip(rows, answers, strict=True) if await result(answer, key)]
 
 
 async def force_release(space: LockSpace, key: str, token: str | None) -> Snapshot:
-    """Returns the holders that it removed."""
+    """Returns the holders that it removed or, for a rate, the charges and the pause."""
     kind, seen = await inspect(space, key)
+    if kind == RATES and token is None:
+        await result(space.loop_state().store.reset_rate(space.layout.rate_shard(key), key), key)
+        return seen
     holders = tuple(holder for holder in seen.holders if token in (None, holder.token))
     tokens = [holder.token for holder in holders]
     store = space.loop_state().store
@@ -129,5 +148,22 @@ async def restore(space: LockSpace, key: str, token: str, **terms: Any) -> Hold:
     return hold
 
 
-async def _snapshot(key: str, answer: Answer[Inspection]) -> Snapshot:
-    return Snapshot(key, *await result(answer, key))
+def _ask(space: LockSpace, key: str, kind: str) -> Answer[Any]:
+    store = space.loop_state().store
+    if kind == RATES:
+        return store.inspect_rate(space.layout.rate_shard(key), key)
+    return store.inspect(space.layout.shard(key), key, kind)
+
+
+async def _look(space: LockSpace, key: str, kind: str) -> Snapshot:
+    return _snapshot(key, await result(_ask(space, key, kind), key))
+
+
+def _snapshot(key: str, found: Inspection | RateInspection) -> Snapshot:
+    if isinstance(found, RateInspection):
+        return Snapshot(key, (), found.waiting, found.windows, found.paused_for)
+    return Snapshot(key, *found)
+
+
+def _exists(snapshot: Snapshot) -> bool:
+    return snapshot.in_use or snapshot.waiting > 0

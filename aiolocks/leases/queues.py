@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from ..snapshot import Backlog
 from ..store import survey
-from ..store.layout import CALLS
+from ..store.layout import CALLS, RATES
 from ..store.store import result
 from . import operator
 from .space import LockSpace
@@ -16,8 +16,9 @@ PAGE = 500
 async def count_messages(space: LockSpace) -> dict[str, int]:
     """How many messages each queue has parked."""
     store, found = space.loop_state().store, {}
-    for queue in {name async for names in store.scan_keys(CALLS, "*") for name in names}:
-        answers = [store.list_messages(shard, queue, 0, 1) for shard in space.layout.shards]
+    scans = [store.scan_keys(kind, "*") for kind in (CALLS, RATES + CALLS)]
+    for queue in {name for scan in scans async for names in scan for name in names}:
+        answers = [store.list_messages(shard, queue, 0, 1) for shard in space.layout.all_shards]
         found[queue] = sum([(await result(answer)).total for answer in answers])
     return found
 
@@ -27,7 +28,7 @@ async def read_messages(
 ) -> AsyncGenerator[tuple[str, str, bytes], None]:
     """The shard, id and body of each, reading `most` at a time."""
     store = space.loop_state().store
-    for shard in space.layout.shards:
+    for shard in space.layout.all_shards:
         start = 0
         while ids := (await result(store.list_messages(shard, queue, start, most))).ids:
             start += len(ids)

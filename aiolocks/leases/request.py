@@ -1,8 +1,10 @@
 """What a caller asks of one key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..store.store import JobRef
+from ..errors import LockBusy
+from ..store.replies import Busy
+from ..store.store import Answer, Entry, JobRef, Store
 
 
 @dataclass(slots=True, eq=False)
@@ -20,10 +22,6 @@ class Request:
     alias: str = ""  # the key as the user wrote it, without the job's name
 
     @property
-    def name(self) -> str:
-        return self.key
-
-    @property
     def is_lease(self) -> bool:
         """Whether the caller's code runs under it."""
         return not self.silent
@@ -34,7 +32,34 @@ class Request:
 
     def rank(self) -> tuple[object, ...]:
         """The order in which keys are taken. An ordered job has to show up in its line first."""
-        return not self.ordered, self.key
+        return 0 if self.ordered else 1, 0, self.key
+
+    def merged_with(self, other: "Request") -> "Request":
+        """For a key that is asked for twice."""
+        return replace(
+            self,
+            limit=min(self.limit, other.limit),
+            job=self.job if self.ordered else other.job,
+            former=self.former and other.former,
+            silent=self.silent and other.silent,
+        )
+
+    def enter(self, store: Store, token: str, presence: float, ticket: str) -> Answer[Entry]:
+        terms = (self.ttl, self.limit, presence, ticket, self.job)
+        return store.enter(self.shard, self.key, token, *terms)
+
+    def leave(
+        self, store: Store, token: str, back_in: float | None, time_left: float
+    ) -> Answer[bool]:
+        return store.release(self.shard, self.key, token, self.waiter_id, back_in, time_left)
+
+    def keep_room(self, store: Store, token: str, seconds: float) -> None:
+        store.keep_room(self.shard, self.key, token, self.waiter_id, seconds)
+
+    def refusal(self, busy: Busy, waited: float) -> LockBusy:
+        after = f" after {waited:.3g} s" if waited else ""
+        message = f"the lock {self.key!r} is held by {busy.held_by}{after}"
+        return LockBusy(message, self.key, busy.held_by)
 
     @property
     def waiter_id(self) -> str:

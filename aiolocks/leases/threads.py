@@ -10,6 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -102,3 +103,11 @@ class Errand(Generic[T]):
             self._getting.cancel()
         else:
             self._done.set()
+
+
+def run_errand(work: Callable[[], Awaitable[T]], wanted: Callable[[], bool]) -> T:
+    """One with nothing to give back."""
+    errand: Errand[T] = Errand(work, partial(asyncio.sleep, 0), wanted)
+    value = errand.start()
+    errand.finish()
+    return value

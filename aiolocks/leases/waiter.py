@@ -102,26 +102,19 @@ class Waiter:
 
     def leave(self, back_in: float | None = None) -> list[Answer[bool]]:
         """Give up the place, and the lock too if it has just been granted."""
-        request, store = self.request, self._loop_state.store
         if self._loop_state.waiters.pop(self.token, None) is None:
             return []
-        what = (request.shard, request.key, self.token, request.waiter_id)
-        return [store.release(*what, back_in, request.ttl)]
+        return [self.request.leave(self._loop_state.store, self.token, back_in, self.request.ttl)]
 
     def refusal(self, waited: float) -> LockBusy:
-        key, holder = self.request.key, self.busy.held_by
-        after = f" after {waited:.3g} s" if waited else ""
-        return LockBusy(f"the lock {key!r} is held by {holder}{after}", key, holder)
+        return self.request.refusal(self.busy, waited)
 
     async def _ask(self) -> Hold | Failure | None:
         request, store, was_slow = self.request, self._loop_state.store, False
         while True:
             self._news = "nothing"
             self._sent = sent = monotonic()
-            reply = await store.enter(
-                *(request.shard, request.key, self.token, request.ttl, request.limit),
-                *(self._presence, self.ticket, request.job),
-            )
+            reply = await request.enter(store, self.token, self._presence, self.ticket)
             if isinstance(reply, int):
                 took = monotonic() - sent
                 if took > request.ttl / 2 and not was_slow:
@@ -138,7 +131,7 @@ class Waiter:
                     self.forget()
                 return None
             elif reply == "dropped":
-                raise DroppedFromLine(request.name)
+                raise DroppedFromLine(request.key)
             elif reply is not None:
                 return reply
 

@@ -7,6 +7,7 @@ FORMAT_VERSION = 1
 MAX_KEY_BYTES = 1024
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024  # half of the longest string that Redis takes
 MAX_LIMIT = 1000
+MAX_RATE = 10**12  # of a limit or a cost, so that their sums stay exact in Lua
 MAX_KEYS = 100  # in one list
 LONGEST = 100 * 365 * 24 * 3600.0  # in seconds
 
@@ -14,7 +15,10 @@ LOCK = "lock:"
 CLAIM = "claim:"
 WAITERS = "waiters:"
 CALLS = "calls:"
+DEBOUNCE = "debounce:"
+RATES = "rate:"  # after a shard, it makes the shard of the rates
 CLAIM_NAME_PREFIX = "unique:"
+RATE_NAME_PREFIX = "rate:"
 
 # Hash tags whose slots fall one in each sixteenth of a cluster.
 _TAGS = "ma qp dj wz lg pv uh iy ly ph uv yc rz qn dt ha"
@@ -51,10 +55,15 @@ class Layout:
         self.namespace = namespace
         self.prefix = f"{namespace}:v{FORMAT_VERSION}:"
         self.shards = tuple(f"{self.prefix}{{{tag}}}:" for tag in _TAGS.split())
+        self.all_shards = self.shards + tuple(shard + RATES for shard in self.shards)
         self.alarm_channel = f"{self.prefix}alarms"
 
     def shard(self, key: str) -> str:
         return self.shards[crc32(encode_key(key)) % len(self.shards)]
+
+    def rate_shard(self, key: str) -> str:
+        """In the same slot, but apart from every lock, and out of 0.1.0's sight."""
+        return self.shard(key) + RATES
 
     def process_channel(self, caller: str) -> str:
         return f"{self.prefix}process:{caller}"

@@ -15,7 +15,7 @@ from ..trouble import Trouble
 from . import script, survey
 from .endpoint import Endpoint, ask, hang_up
 from .failures import Failure
-from .layout import Layout
+from .layout import RATES, Layout
 from .pipe import Answer, Decode, Pipe
 from .sentinels import Follower
 from .servers import Servers
@@ -72,7 +72,7 @@ class Link:
             self._use_a_pipe_per_shard()
         else:
             # Naming two slots makes a cluster say so, even when a plain URL points to it.
-            self._pipes = dict.fromkeys(layout.shards, Pipe(self, *layout.shards[:2]))
+            self._pipes = dict.fromkeys(layout.all_shards, Pipe(self, *layout.shards[:2]))
 
     def hurry_for(self, ttl: float) -> None:
         """A short lease cannot wait long to find out that its renewal went nowhere.
@@ -195,6 +195,7 @@ class Link:
     def _use_a_pipe_per_shard(self) -> None:
         shared = self._pipes.get(self.layout.shards[0])
         self._pipes = {shard: Pipe(self, shard) for shard in self.layout.shards}
+        self._pipes |= {shard + RATES: pipe for shard, pipe in self._pipes.items()}
         if shared is not None:
             for operation in shared.queued:
                 pipe = self._pipes[operation[0][1]]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from ..snapshot import Holder
+from ..snapshot import Holder, RateWindow
 
 WaiterState = Literal["sending", "queued", "present", "parked", "called", "running"]
 MessageState = Literal["first", "copy", "finished"]
@@ -22,9 +22,12 @@ class Busy(NamedTuple):
     due_in: float  # until the line needs a sweep
     brief: bool  # the last holder was quick, so the next may be too
     holder: Holder | None
+    retry_after: float | None  # for a rate
 
     @property
     def held_by(self) -> str:
+        if self.retry_after is not None:
+            return "those who have used up its rate"
         return str(self.holder or "nobody, but kept for a job that is ahead in line")
 
 
@@ -39,6 +42,12 @@ class Rival(NamedTuple):
 class Inspection(NamedTuple):
     holders: tuple[Holder, ...]
     waiting: int
+
+
+class RateInspection(NamedTuple):
+    waiting: int
+    paused_for: float
+    windows: tuple[RateWindow, ...]
 
 
 class InLine(NamedTuple):
@@ -87,6 +96,7 @@ class Recipient(Protocol):
     """Takes the notices that notices.lua lists."""
 
     def granted(self, token: str, fence: int) -> None: ...
+    def turn_came(self, token: str) -> None: ...
     def taken(self, token: str) -> None: ...
     def line_due(self, shard: str, seconds: float) -> None: ...
     def call_due(self, queue: str, shard: str) -> None: ...
@@ -98,6 +108,8 @@ def deliver(notice: list[Any], bodies: Sequence[bytes], to: Recipient) -> None:
     match notice:
         case ["grant", token, fence]:
             to.granted(token, int(fence))
+        case ["turn", token]:
+            to.turn_came(token)
         case ["call", queue, shard, message_id, key, waiter_id, job_id, index]:
             to.called(Call(queue, shard, message_id, key, waiter_id, job_id, bodies[index]))
         case ["ring", queue, shard]:
@@ -115,8 +127,9 @@ def entry(reply: Any) -> int | Busy | Literal["dropped"] | None:
         return "dropped" if reply == "dropped" else int(reply)
     if not reply:
         return None
-    ticket, as_of, position, due, brief, first = reply
-    return Busy(ticket, int(as_of), position, due / 1000, brief, holder(first) if first else None)
+    ticket, as_of, position, due, brief, first, ready = reply
+    blocker = holder(first) if first else None
+    return Busy(ticket, int(as_of), position, due / 1000, brief, blocker, seconds(ready))
 
 
 def holder(row: list[Any]) -> Holder:
@@ -137,6 +150,11 @@ def seconds(reply: Any) -> float | None:
 
 def inspection(reply: Any) -> Inspection:
     return Inspection(tuple(map(holder, reply[0])), reply[1])
+
+
+def rate_inspection(reply: Any) -> RateInspection:
+    windows = sorted((per / 1000, limit, used) for per, limit, used in reply[2])
+    return RateInspection(reply[0], reply[1] / 1000, tuple(RateWindow(*w) for w in windows))
 
 
 def line(reply: Any) -> list[InLine]:

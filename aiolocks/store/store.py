@@ -13,11 +13,23 @@ from .failures import Failure
 from .layout import LOCK, LONGEST, Layout
 from .link import Link
 from .pipe import Answer as Answer
-from .replies import Busy, InLine, Inspection, MessageState, Page, Recipient, Restored, Rival
+from .replies import (
+    Busy,
+    InLine,
+    Inspection,
+    MessageState,
+    Page,
+    RateInspection,
+    Recipient,
+    Restored,
+    Rival,
+)
 from .servers import Servers
 
 T = TypeVar("T")
 
+Entry = int | Busy | Literal["dropped"] | None
+Demand = Sequence[tuple[int, int, int]]  # per, limit and cost
 Absence = Literal["delayed", "gone", "left"]  # places.dismiss says what each means
 
 CLEAN_UP_FOR = 60.0  # how long a clean-up is tried, even after its caller was told that it failed
@@ -88,7 +100,7 @@ class Store:
         presence: float,
         ticket: str,
         job: JobRef | None,
-    ) -> Answer[int | Busy | Literal["dropped"] | None]:
+    ) -> Answer[Entry]:
         """The fence, where the waiter stands, or None if it has to ask again."""
         operation = ("locks.enter", shard, key, token, ms(ttl), limit, ms(presence))
         more = (ticket or False, job or False) if ticket or job else ()
@@ -113,6 +125,40 @@ class Store:
 
     def sweep(self, shard: str) -> Answer[float | None]:
         return self._submit(("line.sweep", shard), replies.seconds)
+
+    # Rates
+
+    def enter_rate(
+        self,
+        shard: str,
+        key: str,
+        token: str,
+        ttl: float,
+        demand: Demand,
+        presence: float,
+        ticket: str,
+        job: JobRef | None,
+    ) -> Answer[Entry]:
+        terms = (ms(ttl), demand, ms(presence), ticket or False, job or False)
+        return self._submit(("rates.enter", shard, key, token, *terms), replies.entry)
+
+    def give_back(
+        self, shard: str, key: str, token: str, demand: Demand, waiter_id: str, keep: float | None
+    ) -> Answer[bool]:
+        room = (waiter_id or False, keep is not None and ms(keep))
+        return self._clean_up("rates.give_back", shard, key, token, demand, *room)
+
+    def start_charge(self, shard: str, key: str, token: str, demand: Demand) -> Answer[bool]:
+        return self._submit(("rates.start", shard, key, token, demand))
+
+    def pause(self, shard: str, key: str, seconds: float) -> Answer[bool]:
+        return self._submit(("rates.pause", shard, key, ms(seconds), next(self._serials)))
+
+    def inspect_rate(self, shard: str, key: str) -> Answer[RateInspection]:
+        return self._submit(("rates.inspect", shard, key), replies.rate_inspection)
+
+    def reset_rate(self, shard: str, key: str) -> Answer[bool]:
+        return self._submit(("rates.reset", shard, key, next(self._serials)))
 
     # Places and calls
 

@@ -94,6 +94,10 @@ class Pickup(Delivery):
         try:
             outcome = await function(*args, **kwargs)
         except BaseException as error:
+            if self._run is not None and (seconds := self._run.admission.retry_after) is not None:
+                self._outcome = "over"  # unless it may wait that long
+                await self._come_again(await self._run.retry_after(seconds))
+                raise
             facts, leases = self._facts, self._run.admission.leases if self._run else ()
             lost = isinstance(error, LockLost) and any(hold.lost for hold in leases)
             retried = lost or isinstance(error, Retry | RetryJob | asyncio.CancelledError)
@@ -120,6 +124,9 @@ class Pickup(Delivery):
                 for answer in self._run.end(self._outcome or Queued()):
                     await answer
 
+    def retry_error(self) -> Exception:
+        return Retry()
+
     def pack(self, delay: float) -> bytes:
         self._score = timestamp_ms() + ms(delay)
         return b"%d" % self._score
@@ -141,6 +148,10 @@ class Pickup(Delivery):
         facts.stuck.ended()
         self.blocked = True
         return True
+
+    async def _come_again(self, delay: float) -> None:
+        self._outcome = Queued(delay)
+        await self.put_back(delay, parked=False)
 
     def _stamp(self, job_id: str, job_try: int) -> Stamp:
         stamp = self._carried or Stamp(job_id, f"{job_id}:{self._payload['et']}")

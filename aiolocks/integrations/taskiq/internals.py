@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from typing import Any, NamedTuple
 
 from taskiq import (
@@ -67,6 +69,13 @@ class Arrival(NamedTuple):
     def uses_a_process_pool(self) -> bool:
         return isinstance(self.receiver.executor, ProcessPoolExecutor)
 
+    @property
+    def data(self) -> bytes:
+        return self.message if isinstance(self.message, bytes) else self.message.data
+
+    def is_acknowledged_by_hand(self, message: TaskiqMessage) -> bool:
+        return bool(message.labels.get("ack_type", self.receiver.ack_time) == "manual")
+
     async def acknowledge(self) -> None:
         if isinstance(self.message, AckableMessage):
             await maybe_awaitable(self.message.ack())
@@ -86,7 +95,7 @@ class Arrival(NamedTuple):
             result = failure(message, error)
             for middleware in reversed(receiver.broker.middlewares):
                 await maybe_awaitable(middleware.on_error(message, result, error))
-            by_hand = message.labels.get("ack_type", receiver.ack_time) == "manual"
+            by_hand = self.is_acknowledged_by_hand(message)
             if by_hand and ack_controller is not None and ack_controller.is_ackable:
                 await ack_controller.ack()  # there is no body to do it
             return result
@@ -119,3 +128,11 @@ def deliver_in_memory(broker: InMemoryBroker, message: bytes) -> None:
     task = asyncio.create_task(broker.receiver.callback(message))
     broker._running_tasks.add(task)
     task.add_done_callback(broker._running_tasks.discard)
+
+
+@cache
+def mute_no_result_warning_if(condition: Callable[[], bool]) -> None:
+    def keeps(record: logging.LogRecord) -> bool:
+        return record.funcName != "run_task" or not condition()
+
+    logging.getLogger("taskiq.receiver.receiver").addFilter(keeps)

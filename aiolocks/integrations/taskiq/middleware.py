@@ -67,6 +67,7 @@ class _Hooks(TaskiqMiddleware):
         self._facts = BrokerFacts(broker, space)
         self._tasks = Tasks(broker, space)
         self._serving = Serving(broker, space, self._tasks, self._facts, park, queue)
+        internals.mute_no_result_warning_if(_is_coming_again)
         self._worker = Worker(broker, broker.kick, space)
         self._sender = Sender(broker, self._tasks, broker.kick, self._facts.can_delay)
         self._listen_to_broker = broker.listen
@@ -168,3 +169,7 @@ class _Hooks(TaskiqMiddleware):
                 return
             except LockUnavailable:
                 await asyncio.sleep(1)
+
+
+def _is_coming_again() -> bool:
+    return (pickup := current_pickup.get()) is not None and pickup.is_coming_again

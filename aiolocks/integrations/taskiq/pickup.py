@@ -16,8 +16,9 @@ from taskiq import (
     TaskiqMessage,
     TaskiqResult,
 )
+from taskiq.exceptions import NoResultError
 
-from ...errors import JobSkipped
+from ...errors import JobSkipped, LockBusy, RetryAfter
 from ...jobs.delivery import Delivery, Interrupted
 from ...jobs.job import Job
 from ...jobs.pools import PASS, write_pass
@@ -109,6 +110,10 @@ class Pickup(Delivery):
         if in_pool and self._run is not None and self.refusal is None:
             message.kwargs[PASS] = write_pass(self._run.admission, self._run.token)
 
+    @property
+    def is_coming_again(self) -> bool:
+        return self._run is not None and self._run.admission.retry_after is not None
+
     def note_send(self, message: BrokerMessage) -> None:
         if message.task_id == self._message.task_id:
             self._resent_in = delay_of(message)
@@ -116,6 +121,11 @@ class Pickup(Delivery):
     async def finish(self, result: TaskiqResult[Any]) -> None:
         self._message.kwargs.pop(PASS, None)
         if self._run is not None:
+            if isinstance(returned := result.return_value, RetryAfter):  # from a process pool
+                self._run.admission.retry_after = returned.seconds
+            if (seconds := self._run.admission.retry_after) is not None:
+                result.is_err, result.error = True, await self._come_again(self._run, seconds)
+                result.return_value = None
             if self._resent_in is None:
                 self._resent_in = self._scheduled_retry()
             for answer in self._run.end(self._outcome, abandoned=result.is_err):
@@ -134,6 +144,10 @@ class Pickup(Delivery):
             self.close("by cancellation")
         else:  # asking for the exception would keep asyncio from logging it
             self.close("cleanly" if task._exception is None else "by an error")
+
+    def retry_error(self) -> Exception:
+        self._message.labels.pop(PIPELINE_STEP, None)  # or taskiq-pipelines fails the pipeline
+        return NoResultError()
 
     def pack(self, delay: float) -> bytes:
         self.stamp.parked = True
@@ -158,6 +172,35 @@ class Pickup(Delivery):
             return Queued(self._resent_in)
         return "over" if self._state == "settled" else Queued()
 
+    async def _come_again(self, run: Run, seconds: float) -> Exception:
+        """Park the task as a new attempt, after RetryAfter. Returns what this one ends with."""
+        try:
+            delay = await run.retry_after(seconds)
+        except LockBusy as error:
+            return error
+        worker, stamp = self._worker, self.stamp
+        message = worker.broker.formatter.loads(self._arrival.data)  # as it was before it ran
+        message.parse_labels()
+        stamp.attempt, stamp.parked = new_id(), bool(self.queue)
+        body = rewrite(worker.broker, message, **{LABEL: stamp.dumps()}).message
+        if not (self.queue and await run.parking.park_anew(stamp.attempt, delay, body)):
+            await asyncio.sleep(delay)
+            stamp.parked = False
+            await self._hand_back(rewrite(worker.broker, message, **{LABEL: stamp.dumps()}).message)
+        elif worker.inbox is not None:
+            worker.inbox.look_in(delay)
+        if self._arrival.is_acknowledged_by_hand(self._message):
+            await self._arrival.acknowledge()
+        self._resent_in = delay
+        return NoResultError()
+
+    async def _hand_back(self, body: bytes) -> None:
+        if isinstance(broker := self._worker.broker, InMemoryBroker):
+            internals.deliver_in_memory(broker, body)
+            return
+        while not await self._worker.hand_back(body):  # noqa: ASYNC110 - it is a retry
+            await asyncio.sleep(HAND_BACK_EVERY)
+
     async def _refuse(self, error: Exception) -> None:
         message, skipped = self._message, isinstance(error, JobSkipped)
         # A pipeline has to hear that its step will not run, and an unknown caller could not take
@@ -180,11 +223,8 @@ class Pickup(Delivery):
         """Leave the slot without having run, and without being lost."""
         self._state, self.stamp.parked, worker = "elsewhere", False, self._worker
         self.close("by cancellation")
-        if isinstance(worker.broker, InMemoryBroker):
-            internals.deliver_in_memory(worker.broker, self._restamped())
-        elif isinstance(self._arrival.message, bytes):
-            while not await worker.hand_back(self._restamped()):  # noqa: ASYNC110 - it is a retry
-                await asyncio.sleep(HAND_BACK_EVERY)
+        if isinstance(self._arrival.message, bytes):
+            await self._hand_back(self._restamped())
         elif worker.unread is not None:
             worker.unread.give_up(self._arrival.message)
         raise Vanish

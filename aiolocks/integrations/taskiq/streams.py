@@ -13,7 +13,7 @@ from redis.asyncio import Redis
 from taskiq import AckableMessage, AsyncBroker
 from taskiq.utils import maybe_awaitable
 
-from ...jobs.run import home_key
+from ...jobs.run import home_of
 from ...leases.space import LockSpace
 from ...store.store import JobRef, result
 from .messages import read_stamp
@@ -76,7 +76,7 @@ class UnreadBatch:
             return None
 
         async def park(queue: str) -> None:
-            store, home = self._space.loop_state().store, self._space.layout.shard(home_key(stamp))
+            store, home = self._space.loop_state().store, home_of(stamp, self._space.layout)
             ref = JobRef(queue=queue, job_id=message.task_id)
             await result(store.store_message(home, stamp.attempt, ref, "", 0, data))
             store.share(home, queue, stamp.attempt)

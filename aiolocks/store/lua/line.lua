@@ -76,6 +76,10 @@ end
 
 -- The lease ends when the waiter's presence would have, so dead waiters cost one ttl in all.
 function line.grant(lock, waiter)
+  if lock.rate then
+    need('rates').charge(lock, waiter.token, waiter.limit)
+    return waiters.start(lock, waiter)
+  end
   local holder = hold(lock, waiter.token, waiter.deadline, waiter.ttl, waiter.limit,
     waiter.process, waiter.job, waiter.job_id)
   waiters.start(lock, waiter, holder)
@@ -104,6 +108,8 @@ local function end_missed_turns(lock)
       local waiter = waiters.read(lock, table.remove(turns, index).id)
       if waiter and waiter.lane == waiters.ORDERED then
         need('order').miss_turn(lock, waiter)
+      elseif waiter and waiter.token and not waiter.queue then
+        waiters.remove(lock, waiter) -- a rate's waiter that is alive comes back with its ticket
       elseif waiter then
         waiters.stand(lock, waiter)
         missed = true
@@ -127,11 +133,15 @@ function line.admit(lock, asker)
   if first and first.id == awaited.id then
     ordered_head(lock) -- its timeout also runs while those who passed it hold the lock
   end
-  while has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
+  while lock.rate or has_room(lock, lock.holders[1] and lock.holders[1].limit or math.huge) do
     local waiter = line.first_in_line(lock)
     if not waiter or not has_room(lock, waiters.limit(lock, waiter)) then
       -- If a strict waiter has died, those behind it need not wait for the holders.
       lock.head_deadline = waiter and waiter.token and waiter.deadline
+      if waiter and lock.rate then
+        local ready = need('rates').ready_at(lock, waiters.limit(lock, waiter), 1)
+        lock.rate_due = ready > NOW and ready or nil
+      end
       return
     elseif budget <= 0 then
       lock.unfinished = true
@@ -139,11 +149,14 @@ function line.admit(lock, asker)
     end
     budget = budget - 2
     waiters.step_out(lock, waiter)
-    if waiter.token then
-      local holder = line.grant(lock, waiter)
-      if holder.token ~= asker then
-        notices.tell_owner(holder.token, { 'grant', holder.token, digits(holder.fence) })
-      end
+    local token = waiter.token
+    if token and token == asker then
+      line.grant(lock, waiter)
+    elseif token and not lock.rate then
+      notices.tell_owner(token, { 'grant', token, digits(line.grant(lock, waiter).fence) })
+    elseif token then
+      waiters.begin_turn(lock, waiter, NOW + TURN_MS)
+      notices.tell_owner(token, { 'turn', token })
     else
       waiters.begin_turn(lock, waiter, NOW + TURN_MS)
       if waiter.lane == waiters.ORDERED then
@@ -167,7 +180,7 @@ end
 -- When the line can next move without anybody's help, or the earlier time already on file.
 function line.next_due(lock)
   local due = lock.unfinished and NOW or lock.head_deadline or math.huge
-  due = math.min(due, lock.order_due or due)
+  due = math.min(due, lock.order_due or due, lock.rate_due or due)
   for _, holder in ipairs(lock.holders) do
     due = math.min(due, holder.deadline)
   end
@@ -193,8 +206,10 @@ function line.save(lock)
   if due < (state.due or math.huge) then
     state.due = due
     pcall(write, 'ZADD', index, due, lock.key) -- without it, heartbeats still move the line
-    -- Workers look every second. Other waiters sleep until the time that they were last told.
-    if not lock.due_is_known and (state.lanes[waiters.HERE] or state.lanes[waiters.ORDERED]) then
+    -- Workers look every second, which is soon enough for a dead holder but not for a rate.
+    -- Other waiters sleep until the time that they were last told.
+    local is_urgent = lock.rate or state.lanes[waiters.HERE] or state.lanes[waiters.ORDERED]
+    if is_urgent and not lock.due_is_known then
       notices.broadcast('alarms', { 'alarm', lock.shard, due - NOW })
     end
   end

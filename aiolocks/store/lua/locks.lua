@@ -11,10 +11,9 @@ function locks.enter(shard, key, token, ttl, limit, presence, ticket, job)
   local lock = open_record(shard, LOCK, key)
   local holder, busy = find_holder(lock, token), nil
   job = job or NONE
-  if job.job_id and (ticket or job.order_timeout) and not holder then -- it has been in a line
-    if redis.call('EXISTS', need('waiters').dropped_key(lock, job.id)) == 1 then
-      return 'dropped'
-    end
+  local was_in_line = job.job_id and (ticket or job.order_timeout) and not holder
+  if was_in_line and need('waiters').was_dropped(lock, job.id) then
+    return 'dropped'
   end
   if not holder and not lock.line and not job.order_timeout and has_room(lock, limit) then
     if not (ticket or job.resumed) then

@@ -1,6 +1,7 @@
 -- Telling processes what has happened. A notice only makes things prompt, so it may be lost.
 --
 -- { 'grant', token, fence }           a present waiter has been given the lock
+-- { 'turn', token }                   a rate has room for a present waiter, which has to ask again
 -- { 'lost', token }                   a holder has been removed by force
 -- { 'alarm', shard, ms }              a line of that shard will need a sweep by then
 -- { 'ring', queue, shard }            a call is due

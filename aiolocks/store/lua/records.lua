@@ -1,6 +1,7 @@
 -- Lock and claim records: read once a batch, and written once at its end.
 --
--- <shard>lock:<key>, <shard>claim:<key>   MessagePack: the holders, then the line (waiters.lua)
+-- <shard>lock:<key>, <shard>claim:<key>   MessagePack: the holders, the line (waiters.lua) and,
+--                                         for a rate, its windows (rates.lua)
 --
 -- A holder is { token, fence, deadline, ttl, limit, process, job, job_id }. If it is an ordered
 -- job, `place` is the id of the waiter that keeps its place.
@@ -11,16 +12,16 @@ local NONE, CROWD = {}, 16
 local opened, opened_in_order = {}, {}
 
 local function decode_record(stored)
-  local holders, line = cmsgpack.unpack(stored)
+  local holders, line, rate = cmsgpack.unpack(stored)
   local lapsed
-  assert(line and line.lanes and line.turns or holders[1] and not line)
+  assert(line and line.lanes and line.turns or (holders[1] or rate.windows) and not line)
   for index = #holders, 1, -1 do
     if holders[index].deadline <= NOW then
       lapsed = lapsed or {}
       lapsed[#lapsed + 1] = table.remove(holders, index)
     end
   end
-  return holders, line, lapsed
+  return holders, line or nil, rate, lapsed
 end
 
 -- Raises if the record or its line is damaged, which is before anything has been written.
@@ -30,14 +31,15 @@ local function open_record(shard, kind, key)
   if record then
     return record
   end
-  local stored, ok, holders, line, lapsed = redis.call('GET', name), true, nil, nil, nil
+  local stored = redis.call('GET', name)
+  local ok, holders, line, rate, lapsed = true, nil, nil, nil, nil
   if stored then
-    ok, holders, line, lapsed = pcall(decode_record, stored)
+    ok, holders, line, rate, lapsed = pcall(decode_record, stored)
   end
   if not ok then
     error('WRONGTYPE the value of ' .. name .. ' is no record', 0)
   end
-  record = { name = name, shard = shard, key = key, holders = holders or {}, line = line }
+  record = { name = name, shard = shard, key = key, holders = holders or {}, line = line, rate = rate }
   if line then
     need('waiters').reopen_line(record, lapsed)
   end
@@ -90,6 +92,9 @@ end
 
 -- The strictest limit among the newcomer, the holders and those whose turn it is decides.
 local function has_room(lock, limit)
+  if lock.rate then
+    return need('rates').has_room(lock, limit)
+  end
   local holders, turns = lock.holders, lock.line and lock.line.turns or NONE
   local taken = #holders + #turns
   if taken == 0 or taken >= limit then
@@ -127,9 +132,13 @@ local function save_record(record)
   if record.line then
     need('line').save(record)
   end
+  local rate_ends = record.rate and need('rates').tidy(record)
   if record.line then
     -- No expiry: the line may hold the places of jobs. The index of due keys finds it again.
-    write('SET', record.name, cmsgpack.pack(record.holders, record.line))
+    local rate = record.rate and cmsgpack.pack(record.rate) or ''
+    write('SET', record.name, cmsgpack.pack(record.holders, record.line) .. rate)
+  elseif rate_ends and rate_ends > NOW then
+    write('SET', record.name, cmsgpack.pack(NONE, false, record.rate), 'PXAT', digits(rate_ends))
   elseif record.holders[1] then
     local last = 0
     for _, holder in ipairs(record.holders) do

@@ -48,6 +48,10 @@ function waiters.dropped_key(lock, id)
   return lock.shard .. 'dropped:' .. id .. ':' .. lock.key
 end
 
+function waiters.was_dropped(lock, id)
+  return redis.call('EXISTS', waiters.dropped_key(lock, id)) == 1
+end
+
 function waiters.lane_of(job)
   if job.order_timeout then
     return waiters.ORDERED
@@ -85,7 +89,11 @@ end
 -- An absent job may have been parked by code that has since been replaced, so the limit that its
 -- job last came with goes before its own. That only decides when it is called.
 function waiters.limit(lock, waiter)
-  return not waiter.token and (lock.line.limits or NONE)[waiter.job or ''] or waiter.limit
+  local latest = not waiter.token and (lock.line.limits or NONE)[waiter.job or '']
+  if latest and lock.rate then
+    return need('rates').updated(waiter.limit, latest)
+  end
+  return latest or waiter.limit
 end
 
 -- Lanes and turns
@@ -221,6 +229,7 @@ end
 function waiters.unpark(lock, waiter)
   calls.hang_up(lock, waiter)
   waiter.queue, waiter.message, waiter.note, waiter.called = nil, nil, nil, nil
+  waiter.process = nil -- it is on its way again, like a job that was just sent
   save(lock, waiter)
 end
 

@@ -37,7 +37,7 @@ local function arrive(lock, token, ttl, limit, presence, ticket, job)
   if lock.line.lanes[waiter.lane] == waiters.LATE then
     -- Its queue is served again. It may use room that nobody on time wants, and then its lane moves.
     local may_pass = has_room(lock, limit) and not lock.unfinished and not line.first_in_line(lock)
-    if may_pass and not find_holder(lock, token) then
+    if may_pass and not (find_holder(lock, token) or lock.charged == token) then
       waiters.step_out(lock, waiter)
       line.grant(lock, waiter)
     end
@@ -50,19 +50,21 @@ end
 -- The rest of locks.enter. Returns the new holder. Otherwise it returns nil, and then false if the
 -- caller has to ask again, or
 --   { ticket, a fresh fence, position, ms until the line is due, whether holds are brief,
---     the first holder or false }
+--     the first holder or false, for a rate the ms until there should be room }
 function waiting.enter(lock, token, ttl, limit, presence, ticket, job)
   local waiter = arrive(lock, token, ttl, limit, math.max(presence, 1), ticket, job)
   local holder = find_holder(lock, token)
-  if holder then
+  if holder or lock.charged == token then
     line.call_ahead(lock)
     return holder
   end
   local first = lock.holders[1]
   local due = lock.line.due or line.next_due(lock) -- an alarm follows if it moves forward
+  local ahead = position(lock, waiter)
   local busy = {
-    digits(waiter.ticket), digits(next_number()), position(lock, waiter), math.min(due - NOW, ttl),
+    digits(waiter.ticket), digits(next_number()), ahead, math.min(due - NOW, ttl),
     lock.line.brief or false, first and describe(first) or false,
+    lock.rate and need('rates').ready_at(lock, limit, ahead, true) - NOW or false,
   }
   if presence == 0 then
     busy = not lock.unfinished and busy -- those ahead may all turn out to be dead

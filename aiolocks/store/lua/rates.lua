@@ -1,0 +1,247 @@
+-- Rates: the costs that start in any window of `per` ms never exceed `limit`.
+--
+-- A rate has the record and the line of a lock, under shards of its own, and never has holders.
+-- Where a lock has a limit, a rate has a demand: a list of { per, limit, cost }, all of which must
+-- fit. Nobody is charged in its absence: a waiter gets a turn, and is charged when it asks again.
+--
+-- <shard>log:<per>:<key>   sorted set: "<cost>:<token>" -> the time of the charge, in microseconds
+--
+-- The record's third value is { windows, paused }: per -> { used, limit, ends }, and until when.
+-- `used` is the sum of the log, and at `ends` its last entry leaves the window.
+
+local rates = {}
+
+local PAGE, MOST_PAGES, MOST_TURNS = 200, 10, 200
+
+local function open_rate(shard, key)
+  local lock = open_record(shard, LOCK, key)
+  lock.rate = lock.rate or { windows = {} }
+  return lock
+end
+
+local function log_key(lock, per)
+  return lock.shard .. 'log:' .. digits(per) .. ':' .. lock.key
+end
+
+local function cost_of(entry)
+  return tonumber(string.match(entry, '%d+'))
+end
+
+-- The window, less the entries that have left it. It stops at `enough`, after one page a batch.
+local function window_of(lock, per, enough)
+  local window = lock.rate.windows[digits(per)]
+  if not window or window.ends <= NOW then
+    window = { used = 0, ends = 0 }
+    lock.rate.windows[digits(per)] = window
+  end
+  lock.pages = lock.pages or {}
+  local pages = lock.pages[per] or 0
+  while window.used > 0 and (pages == 0 or window.used > enough and pages < MOST_PAGES) do
+    local log, before = log_key(lock, per), digits(NOW_US - per * 1000)
+    local old = redis.call('ZRANGEBYSCORE', log, '-inf', before, 'LIMIT', 0, PAGE)
+    pages = #old < PAGE and math.huge or pages + 1
+    if old[1] then
+      write('ZREM', log, unpack(old))
+      for _, entry in ipairs(old) do
+        window.used = math.max(window.used - cost_of(entry), 0)
+      end
+      lock.changed = true
+    end
+  end
+  lock.pages[per] = pages
+  lock.unfinished = lock.unfinished or (pages == MOST_PAGES and window.used > enough)
+  return window
+end
+
+local function kept_for_turns(lock, per)
+  local kept = 0
+  for _, turn in ipairs(lock.line and lock.line.turns or NONE) do
+    for _, each in ipairs(turn.limit) do
+      kept = kept + (each[1] == per and each[3] or 0)
+    end
+  end
+  return kept
+end
+
+function rates.has_room(lock, demand)
+  if (lock.rate.paused or 0) > NOW or (lock.line and #lock.line.turns >= MOST_TURNS) then
+    return false
+  end
+  for _, each in ipairs(demand) do
+    local per, limit, cost = unpack(each)
+    local enough = limit - cost - kept_for_turns(lock, per)
+    if window_of(lock, per, enough).used > enough then
+      return false
+    end
+  end
+  return true
+end
+
+-- An absent job's own costs, under the windows and limits that its job last came with.
+function rates.updated(demand, latest)
+  local updated = {}
+  for _, own in ipairs(demand) do
+    for _, new in ipairs(latest) do
+      if new[1] == own[1] then
+        updated[#updated + 1] = { own[1], new[2], math.min(own[3], new[2]) }
+      end
+    end
+  end
+  return updated
+end
+
+-- When entries that cost `amount` in all will have left the window. Where that is too far to
+-- look, the answer is too early, or if `late_is_better` too late.
+local function time_to_free(lock, per, window, amount, late_is_better)
+  local log, index = log_key(lock, per), amount - 1
+  if redis.call('ZCOUNT', log, '-inf', '+inf') ~= window.used then -- or each entry costs 1
+    local entries = redis.call('ZRANGE', log, 0, math.min(amount, PAGE) - 1)
+    index = late_is_better and -1 or #entries - 1
+    for position, entry in ipairs(entries) do
+      amount = amount - cost_of(entry)
+      if amount <= 0 then
+        index = position - 1
+        break
+      end
+    end
+  end
+  local charged = redis.call('ZRANGE', log, index, index, 'WITHSCORES')[2]
+  return charged and math.ceil(charged / 1000) + per or window.ends
+end
+
+-- When there will be room for the waiter at this position, if those ahead cost as much as it does.
+function rates.ready_at(lock, demand, position, late_is_better)
+  local paused = math.max(lock.rate.paused or 0, NOW)
+  local ready = paused
+  for _, each in ipairs(demand) do
+    local per, limit, cost = unpack(each)
+    local window = window_of(lock, per, math.huge)
+    local excess = window.used + kept_for_turns(lock, per) + cost * position - limit
+    local rounds = math.max(math.ceil((excess - window.used) / limit), 0)
+    excess = excess - rounds * limit
+    local freed = excess > 0 and time_to_free(lock, per, window, excess, late_is_better) or NOW
+    ready = math.max(ready, math.max(freed, paused) + rounds * per)
+  end
+  return ready
+end
+
+function rates.charge(lock, token, demand)
+  for _, each in ipairs(demand) do
+    local per, limit, cost = unpack(each)
+    local log, window = log_key(lock, per), window_of(lock, per, math.huge)
+    if write('ZADD', log, digits(NOW_US), digits(cost) .. ':' .. token) == 1 then
+      window.used = window.used + cost
+    end
+    window.limit, window.ends = limit, NOW + per + 1
+    write('PEXPIRE', log, digits(per + 1))
+  end
+  lock.changed, lock.charged = true, token
+end
+
+-- Drops the windows that have emptied. Returns when the record has nothing left to say.
+function rates.tidy(lock)
+  local last = lock.rate.paused or 0
+  for per, window in pairs(lock.rate.windows) do
+    lock.rate.windows[per] = window.ends > NOW and window or nil
+    last = math.max(last, window.ends)
+  end
+  return last
+end
+
+-- As locks.enter, with a demand for the limit. Success is a charge, and returns a fresh ticket.
+function rates.enter(shard, key, token, ttl, demand, presence, ticket, job)
+  local lock, first = open_rate(shard, key), demand[1]
+  job = job or NONE
+  for index = 2, #demand do
+    redis.call('ZCOUNT', log_key(lock, demand[index][1]), '0', '0') -- raises if it is damaged
+  end
+  -- As ZSCORE, which the least ACL does not allow.
+  if write('ZADD', log_key(lock, first[1]), 'XX', 'INCR', 0, digits(first[3]) .. ':' .. token) then
+    return digits(next_number()) -- a repeat
+  elseif ticket and job.job_id and need('waiters').was_dropped(lock, job.id) then
+    return 'dropped'
+  elseif not lock.line and rates.has_room(lock, demand) then
+    if not (ticket or job.resumed) then
+      refuse_new_work()
+    end
+    rates.charge(lock, token, demand)
+  else
+    local _, busy = need('waiting').enter(lock, token, ttl, demand, presence, ticket, job)
+    if lock.charged ~= token then
+      return busy
+    end
+  end
+  return digits(next_number())
+end
+
+-- Undoes whatever `token` has: its charge, or its place in line as the waiter `id`. The room is
+-- then kept for `id` for `keep` ms, unless that is false. Returns true.
+function rates.give_back(shard, key, token, demand, id, keep)
+  local lock, refunded = open_rate(shard, key), false
+  for _, each in ipairs(demand) do
+    local window = window_of(lock, each[1], math.huge)
+    if write('ZREM', log_key(lock, each[1]), digits(each[3]) .. ':' .. token) == 1 then
+      window.used, lock.changed, refunded = math.max(window.used - each[3], 0), true, true
+    end
+  end
+  if keep and refunded then
+    local waiters = need('waiters')
+    waiters.open_line(lock, waiters.HERE)
+    waiters.begin_turn(lock, { id = id, limit = demand }, NOW + keep)
+  end
+  if lock.line then
+    need('waiting').leave(lock, token, nil, id or token, false)
+  end
+  return true
+end
+
+-- The body that was charged has only now started, so its window starts now too. Returns true.
+function rates.start(shard, key, token, demand)
+  local lock = open_rate(shard, key)
+  for _, each in ipairs(demand) do
+    local per, entry = each[1], digits(each[3]) .. ':' .. token
+    local window = lock.rate.windows[digits(per)]
+    if window and write('ZADD', log_key(lock, per), 'XX', 'CH', digits(NOW_US), entry) == 1 then
+      window.ends, lock.changed = NOW + per + 1, true
+      write('PEXPIRE', log_key(lock, per), digits(per + 1))
+    end
+  end
+  return true
+end
+
+-- Stops grants for at least `ms` from now. Returns true.
+function rates.pause(shard, key, ms, receipt)
+  local lock = open_rate(shard, key)
+  if not signed_before(receipt) then
+    lock.rate.paused, lock.changed = math.max(lock.rate.paused or 0, NOW + ms), true
+    sign(receipt)
+  end
+  return true
+end
+
+-- Returns { number waiting, ms of pause left, { per, limit, used } for each window that is in use }.
+function rates.inspect(shard, key)
+  local lock, windows = open_rate(shard, key), {}
+  for per in pairs(lock.rate.windows) do
+    local window = window_of(lock, tonumber(per), 0)
+    windows[#windows + 1] = window.used > 0 and { tonumber(per), window.limit, window.used } or nil
+  end
+  local waiting = need('operator').inspect(shard, key, LOCK)[2]
+  return { waiting, math.max((lock.rate.paused or 0) - NOW, 0), windows }
+end
+
+-- Forgets all charges, and ends a pause. Returns true.
+function rates.reset(shard, key, receipt)
+  local lock = open_rate(shard, key)
+  if not signed_before(receipt) then
+    for per in pairs(lock.rate.windows) do
+      write('DEL', log_key(lock, tonumber(per)))
+    end
+    lock.rate, lock.changed = { windows = {} }, true
+    need('line').admit(lock)
+    sign(receipt)
+  end
+  return true
+end
+
+return rates
