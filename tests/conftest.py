@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import os
 from contextlib import AsyncExitStack, ExitStack
 
 import pytest
@@ -9,9 +10,38 @@ from testbed.apps import FRAMEWORKS, app_class
 from testbed.processes import until
 from testbed.proxy import Proxy
 from testbed.servers import Server, leftovers
+from testbed.stacks import Watchdog
 
 # Each environment runs the tests of the frameworks that it has.
 collect_ignore = [name for name in ("arq", "taskiq") if name not in FRAMEWORKS]
+
+STDERR = pytest.StashKey[int]()
+
+
+def pytest_configure(config):
+    # Output is not being captured now, and an xdist worker shares this with its controller.
+    config.stash[STDERR] = os.dup(2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """pytest-timeout shows no tasks, and does not watch the teardown of a test that failed."""
+    marker, config = item.get_closest_marker("timeout"), item.config
+    timeout = marker.args[0] if marker else config.getoption("timeout")
+    timeout = float(config.getini("timeout") if timeout is None else timeout)
+    if not timeout or config.getoption("usepdb"):
+        return (yield)
+    # Just before pytest-timeout unwinds the stacks.
+    watchdog = Watchdog(item.nodeid, 0.95 * timeout, timeout / 2, config.stash[STDERR])
+    try:
+        return (yield)
+    finally:
+        watchdog.stop()
+
+
+def pytest_unconfigure(config):
+    # xdist kills a worker that takes 10 s to exit.
+    Watchdog("the interpreter's exit", 7, 30, config.stash[STDERR])
 
 
 @pytest.fixture(scope="session")
