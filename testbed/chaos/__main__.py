@@ -28,9 +28,10 @@ exit_on_sigterm()
 print(f"{args.framework}: {args.seconds:g} s of chaos with seed {args.seed}", flush=True)
 path = Path(tempfile.mkdtemp(prefix="aiolocks-chaos-"), "history.jsonl")
 path.touch()
-with Server("appendonly yes", "appendfsync no") as server, Proxy(server.port) as proxy:
-    run = Run(args.framework, server, proxy, path, args.seed, args.sabotage)
-    history = History(asyncio.run(run.run(args.seconds, args.gap)))
+durable = ("appendonly yes", "appendfsync no")
+with Server(*durable) as queue, Server(*durable) as server, Proxy(server.port) as proxy:
+    run = Run(args.framework, queue, server, proxy, path, args.seed, args.sabotage)
+    history = History(asyncio.run(run.run(args.seconds, args.gap)), run.timing)
 
 violations = history.violations()
 counts = {
@@ -42,9 +43,16 @@ if not counts["done"]:
 print(f"{run.faults.total()} faults: {dict(run.faults)}")
 print(f"jobs: {counts}, in {sum(map(len, history.holds.values()))} holds")
 print(f"failures: {dict(Counter(each['error'][:40] for each in history.by_what['failed']))}")
+stills = history.liveness.standstills
+longest = max((still.unexcused - still.allowance for still in stills), default=0)
+excused = sum(still.lasted - still.unexcused for still in stills)
+print(
+    f"longest standstill: {longest:.1f} s, of {run.timing.bound:g} s allowed; "
+    f"faults excuse {excused:.0f} s of {sum(still.lasted for still in stills):.0f} s on all keys"
+)
 print(f"{len(violations)} violations", *violations[:20], sep="\n  ")
 if violations and not args.sabotage:
-    print(f"the history is in {path}")
+    print(f"the history and the workers' output are in {path.parent}")
 else:
     shutil.rmtree(path.parent)
 sys.exit(bool(violations))

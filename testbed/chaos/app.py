@@ -7,13 +7,44 @@ import os
 import random
 import sys
 import time
+from typing import NamedTuple
 
 from aiolocks import current_lease
 from aiolocks.store import script
 
 from ..apps import from_environment
+from ..stacks import dump_on_signal
 
-LIMIT, ORDER_TIMEOUT = 3, 30
+LIMITS, KEY_VERSIONS, ORDER_TIMEOUT = (3, 2, 4), 3, 30
+
+
+class Definition(NamedTuple):
+    """What a deploy changes."""
+
+    version: int = 0  # part of every key
+    limit: int = LIMITS[0]
+
+
+class Kind(NamedTuple):
+    rules: list
+    limit: int = 1
+    ordered: bool = False
+    keys: int = 3  # how many records its jobs work on
+
+
+def kinds(locks, definition):
+    """A new kind of job is one more entry here, and a rule in the checker if it promises more."""
+    overlap, key = locks.without_overlapping, f"v{definition.version}:{{key}}"
+    return {
+        "unique": Kind([locks.unique(key), overlap(key)]),
+        "overlapping": Kind([overlap(key)]),
+        "limited": Kind([overlap(key, limit=definition.limit)], definition.limit, keys=1),
+        "ordered": Kind([overlap(key, ordered=True, order_timeout=ORDER_TIMEOUT)], ordered=True),
+    }
+
+
+def lock_name(kind, version, key):
+    return f"{kind}:v{version}:{key}"
 
 
 def build(env):
@@ -23,7 +54,8 @@ def build(env):
         )
         script.source = lambda: broken
     app, history = from_environment(env), os.open(env["CHAOS_HISTORY"], os.O_WRONLY | os.O_APPEND)
-    locks = app.locks
+    locks, definition = app.locks, Definition(*json.loads(env.get("CHAOS_DEFINITION", "[]")))
+    worker = {**definition._asdict(), "bare": "CHAOS_BARE" in env}
 
     def record(what, **fields):
         line = json.dumps({"what": what, "at": time.monotonic(), **fields})
@@ -33,11 +65,14 @@ def build(env):
     def on_event(event):
         if event.name in ("skipped", "overtaken", "lost"):
             record(event.name, id=event.job_id, holder=getattr(event, "holder_job_id", None))
+        elif event.name == "deferred":
+            record("deferred", id=event.job_id, reason=event.reason, delay=event.delay)
 
-    def define(kind, *rules, limit=1):
+    def define(name, kind):
         async def job(key: str, seconds: float, fails_once: bool):
             lease, began = current_lease(), time.monotonic()
-            held = {"id": app.job_id, "key": lease.key, "fence": lease.fence, "limit": limit}
+            held = {"id": app.job_id, "key": lease.key, "fence": lease.fence}
+            held |= worker | {"limit": kind.limit}
             while True:
                 # The time is read first, so the lease was good then if it is good afterwards.
                 now = time.monotonic()
@@ -50,21 +85,16 @@ def build(env):
                 raise app.retry()
             record("done", id=app.job_id)
 
-        job.__name__ = kind
-        return app.job(*rules, tries=8)(job)
+        job.__name__ = name
+        return app.job(*kind.rules, tries=8)(job)
 
     @app.job()
     async def nudge():
         pass
 
-    overlap = locks.without_overlapping
-    app.jobs = {
-        "unique": define("unique", locks.unique("{key}"), overlap("{key}")),
-        "overlapping": define("overlapping", overlap("{key}")),
-        "limited": define("limited", overlap(limit=LIMIT), limit=LIMIT),
-        "ordered": define("ordered", overlap("{key}", ordered=True, order_timeout=ORDER_TIMEOUT)),
-    }
-    app.nudge, app.record = nudge, record
+    app.kinds = kinds(locks, definition)
+    app.jobs = {name: define(name, kind) for name, kind in app.kinds.items()}
+    app.nudge, app.record, app.definition = nudge, record, definition
     return app
 
 
@@ -73,9 +103,10 @@ async def produce(app, name, seed):
     for n in itertools.count():
         kind, job_id = chance.choice(list(app.jobs)), f"{seed}-{n}"
         # Dispatch order is only defined for one sender, so ordered keys are not shared.
-        key = f"{name if kind == 'ordered' else ''}{chance.randrange(3)}"
+        ordered, version = app.kinds[kind].ordered, app.definition.version
+        key = f"{name if ordered else ''}{chance.randrange(app.kinds[kind].keys)}"
         seconds = 2 if chance.random() < 0.005 else chance.expovariate(30)
-        app.record("sending", id=job_id, kind=kind, key=key)
+        app.record("sending", id=job_id, kind=kind, key=key, ordered=ordered, version=version)
         try:
             handle = await app.send_as(job_id, app.jobs[kind], key, seconds, chance.random() < 0.05)
         except Exception as error:
@@ -89,4 +120,5 @@ async def produce(app, name, seed):
 if __name__ == "__main__":
     asyncio.run(produce(build(os.environ), *sys.argv[1:]))
 elif "CHAOS_HISTORY" in os.environ:
+    dump_on_signal()
     entry = build(os.environ).entry()

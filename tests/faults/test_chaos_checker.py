@@ -5,13 +5,18 @@ import sys
 import pytest
 
 from testbed.chaos.checker import History
+from testbed.chaos.liveness import Timing
 from testbed.processes import Process
 
+TIMING = Timing(ttl=1.5, redelivery=18, order_timeout=30)
 
-def job(job_id, at, fence, *, kind="ordered", took=1):
+
+def job(job_id, at, fence, *, kind="ordered", took=1, sender=0, **worker):
     held = {"key": "k", "fence": fence, "limit": 1, "began": at, "until": at + took}
+    held |= {"version": 0, "bare": False} | worker
+    sent = {"kind": kind, "key": "k", "ordered": kind == "ordered", "version": sender}
     return [
-        {"what": "sending", "id": job_id, "at": ord(job_id) / 1000, "kind": kind, "key": "k"},
+        {"what": "sending", "id": job_id, "at": ord(job_id) / 1000, **sent},
         {"what": "accepted", "id": job_id, "at": 0.5},
         {"what": "held", "id": job_id, "at": at + took, **held},
         {"what": "done", "id": job_id, "at": at + took},
@@ -20,16 +25,24 @@ def job(job_id, at, fence, *, kind="ordered", took=1):
 
 def dropped(at, holder):
     return [
-        {"what": "sending", "id": "z", "at": at, "kind": "unique", "key": "k"},
+        {"what": "sending", "id": "z", "at": at, "kind": "unique", "key": "k", "ordered": False},
         {"what": "skipped", "id": "z", "at": at, "holder": holder},
     ]
+
+
+def plain(*args, **options):
+    return job(*args, kind="plain", **options)
+
+
+def note(what, at, **fields):
+    return [{"what": what, "at": at, **fields}]
 
 
 @pytest.mark.parametrize(
     ("records", "text"),
     [
         (job("a", 1, 1) + job("b", 3, 2) + job("c", 5, 3, kind="unique") + dropped(4, "c"), None),
-        (job("a", 1, 1, took=5, kind="plain") + job("b", 3, 2), "too many holders"),
+        (job("a", 1, 1, took=5, kind="plain") + job("b", 3, 2, kind="plain"), "too many holders"),
         (job("a", 1, 2) + job("b", 3, 1), "fell"),
         (job("a", 1, 1) + job("b", 3, 1), "twice"),
         (job("a", 1, 1)[:2], "neither ran nor failed"),
@@ -37,11 +50,70 @@ def dropped(at, holder):
         (dropped(1, "nobody"), "not alive"),
         (job("a", 3, 2) + job("b", 1, 1), "began before"),
         ([{"what": "left", "id": "a key", "at": 1}], "left behind"),
+        ([{"what": "stuck", "process": "w", "at": 1}], "did not stop"),
+        # A changed limit
+        (plain("a", 1, 1, limit=2) + plain("b", 1.5, 2, limit=3), None),
+        (plain("a", 1, 1, limit=1) + plain("b", 1.5, 2, limit=3), "too many holders"),
+        # A changed key
+        (plain("a", 1, 1) + plain("b", 1.5, 2, sender=1, version=1), None),
+        (plain("a", 1, 1) + plain("b", 1.5, 2, version=1, key="new"), "too many holders"),
+        (plain("a", 1, 1) + plain("b", 1.5, 2, sender=1), "too many holders"),
+        (job("a", 3, 2) + job("b", 1, 1, sender=1), None),
+        (job("a", 3, 2) + job("b", 1, 1, version=1), "began before"),
+        # A worker without the middleware
+        (job("a", 3, 2) + job("b", 1, 1, bare=True), None),
+        (plain("a", 1, 1) + plain("b", 1.5, 2, bare=True), "too many holders"),
     ],
 )
 def test_each_rule(records, text):
-    found = History(records).violations()
+    found = History(records, TIMING).violations()
     assert found == [] if text is None else len(found) == 1 and text in found[0]
+
+
+LATE = plain("a", 20, 1)
+TWO_MISSING = job("a", 1, 1, bare=True) + job("c", 3, 2, bare=True) + job("b", 35, 3)
+
+
+@pytest.mark.parametrize(
+    ("records", "stands_still"),
+    [
+        (plain("a", 7, 1), False),
+        (LATE, True),
+        (plain("b", 1, 0, took=18) + LATE, False),
+        (plain("b", 1, 0, took=30, limit=2) + plain("a", 20, 1, limit=2), True),
+        (LATE + note("outage", 16, began=1), False),
+        (LATE + note("outage", 6, began=1), True),
+        (LATE + note("full", 16, began=1), False),
+        (LATE + note("damaged", 16, began=1, kind="plain", key="k"), False),
+        (LATE + note("damaged", 16, began=1, kind="plain", key="other"), True),
+        (LATE + note("worker", 1, process="w", state="stopping"), False),
+        (LATE + note("worker", 1, process="other", state="stopping"), True),
+        (LATE + note("frozen", 16, began=1, process="w"), False),
+        (LATE + note("frozen", 16, began=1, process="other"), True),
+        (LATE + note("deferred", 1, id="a", reason="unavailable", delay=15), False),
+        (LATE + note("deferred", 1, id="a", reason="busy", delay=15), True),
+        (LATE + note("in_hand", 1, ids=["a"], seconds=18), False),
+        (LATE + note("in_hand", 1, ids=["b"], seconds=18), True),
+        (
+            LATE
+            + note("in_hand", 1, ids=["a"], seconds=18)
+            + note("deferred", 2, id="a", reason="busy", delay=1),
+            True,
+        ),
+        (LATE + plain("b", 22, 2) + note("in_hand", 1, ids=["a"], seconds=18), True),
+        (job("a", 20, 1) + job("b", 22, 2) + note("in_hand", 1, ids=["a"], seconds=18), False),
+        (job("a", 1, 1, bare=True) + job("b", 35, 2), False),
+        (job("a", 1, 1, bare=True) + job("b", 45, 2), True),
+        (job("a", 1, 1) + job("b", 35, 2), True),
+        (TWO_MISSING + job("d", 66, 4) + note("deferred", 36, id="d", reason="busy"), False),
+        (TWO_MISSING + job("d", 66, 4) + note("deferred", 4, id="d", reason="busy"), True),
+        (job("a", 1, 1)[:1] + job("b", 12, 2), False),
+        (job("a", 1, 1)[:1] + job("b", 20, 2), True),
+    ],
+)
+def test_a_key_with_room_has_to_move_unless_a_fault_prevents_it(records, stands_still):
+    found = History(note("worker", 0, process="w", state="up") + records, TIMING).violations()
+    assert ["stood still" in text for text in found] == [True] * stands_still
 
 
 @pytest.mark.services
