@@ -129,6 +129,9 @@ function rates.charge(lock, token, demand)
   for _, each in ipairs(demand) do
     local per, limit, cost = unpack(each)
     local log, window = log_key(lock, per), window_of(lock, per, math.huge)
+    if window.used == 0 then -- in its last millisecond the log may outlive what `used` knew of it
+      write('DEL', log)
+    end
     if write('ZADD', log, digits(NOW_US), digits(cost) .. ':' .. token) == 1 then
       window.used = window.used + cost
     end
