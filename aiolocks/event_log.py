@@ -77,7 +77,8 @@ class EventLog:
 
 
 def _level(event: Event) -> int:
-    return logging.INFO if isinstance(event, Deferred) else logging.WARNING
+    asked_for = isinstance(event, Deferred) or getattr(event, "reason", "") == "superseded"
+    return logging.INFO if asked_for else logging.WARNING
 
 
 def _write(event: Event, who: str, line: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 EventName = Literal["acquired", "released", "deferred", "skipped", "lost", "overtaken"]
 
-SkipReason = Literal["duplicate", "busy", "dropped"]
+SkipReason = Literal["duplicate", "busy", "dropped", "superseded"]
 DeferReason = Literal["busy", "rate_limited", "debounced", "unavailable"]
 
 
@@ -61,6 +61,8 @@ class Skipped(Event):
 
     @property
     def why(self) -> str:
+        if self.reason == "superseded":
+            return f"{self.holder} is a later dispatch for {self.key!r}"
         if self.reason == "dropped":
             return f"an operator dropped it from the line for {self.key!r}"
         return f"{self.key!r} is held by {self.holder}"

@@ -13,6 +13,7 @@ from .jobs.backoff import Backoff
 from .jobs.decorators import decorator
 from .jobs.keys import KeySpec, KeysSpec, NumberSpec
 from .jobs.rule import OnBusy, WhenBusy
+from .jobs.rules.debounce import Debounce
 from .jobs.rules.overlap import Overlap
 from .jobs.rules.rate import Rate
 from .jobs.rules.unique import OnDuplicate, Unique, Until
@@ -250,6 +251,32 @@ class Locks:
             until=options.choice("until", until, *get_args(Until)),
             unique_for=options.seconds("unique_for", unique_for),
             on_duplicate=options.choice("on_duplicate", on_duplicate, *get_args(OnDuplicate)),
+        )
+        return decorator(self._space, rule)
+
+    def debounced(
+        self,
+        key: KeySpec | None = None,
+        *,
+        quiet: Duration,
+        max_delay: Duration | None = None,
+        shared: bool = False,
+        backoff: Backoff | Duration | Sequence[Duration] = _DEFAULT_BACKOFF,
+        max_wait: Duration | None = None,
+    ) -> Callable[[F], F]:
+        """Run only the last dispatch for each key, once there has been no other for `quiet`.
+
+        A steady stream delays a run by at most `max_delay`, by default ten times `quiet`. Runs of
+        one key never overlap. With no `key`, all the arguments are the key.
+        """
+        quiet = options.seconds("quiet", quiet, zero_ok=True)
+        max_delay = options.optional_seconds("max_delay", max_delay, zero_ok=True)
+        rule = Debounce(
+            spec=key,
+            shared=shared,
+            quiet=quiet,
+            max_delay=10 * quiet if max_delay is None else max_delay,
+            when_busy=WhenBusy.of("defer", backoff, max_wait),
         )
         return decorator(self._space, rule)
 

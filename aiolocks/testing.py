@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -13,12 +14,21 @@ from .store.layout import Layout
 from .store.link import Link
 from .store.pipe import Decode
 from .store.servers import Servers
-from .store.store import Answer, Store
+from .store.store import Answer, Client, MakeStore, Store
 from .store.survey import ServerInfo
 
 __all__ = ["bypass", "capture", "use_server"]
 
 _fences = count(1)
+
+# What each operation says when nothing is in its way, where that is not simply True.
+_REPLIES = {
+    **dict.fromkeys(("line.sweep", "calls.take", "order.tend", "operator.list_line"), False),
+    "operator.inspect": [[], 0],
+    "rates.inspect": [0, 0, []],
+    "debounce.check": 0,
+    "messages.begin": "first",
+}
 
 
 def use_server(
@@ -30,9 +40,12 @@ def use_server(
 
 
 def bypass(locks: Locks) -> AbstractContextManager[Locks]:
-    """Grant every lock and claim at once, with no Redis. Nothing is kept out or dropped."""
+    """Grant every lock and claim at once, with no Redis. Nothing is kept out or dropped.
+
+    `force_release` still works, and is the way to make a lease lost.
+    """
     space = space_of(locks)
-    return _pointed_at(locks, space.servers, space.layout, _NoStore)
+    return _pointed_at(locks, space.servers, space.layout, _Bypass().store)
 
 
 @contextmanager
@@ -51,10 +64,10 @@ def capture(locks: Locks, *names: EventName) -> Iterator[list[Event]]:
 
 @contextmanager
 def _pointed_at(
-    locks: Locks, servers: Servers, layout: Layout, store: type[Store]
+    locks: Locks, servers: Servers, layout: Layout, store: MakeStore
 ) -> Iterator[Locks]:
     space = space_of(locks)
-    before = space.servers, space.layout, space.store_class
+    before = space.servers, space.layout, space.make_store
     space.point_at(servers, layout, store)
     try:
         yield locks
@@ -62,7 +75,47 @@ def _pointed_at(
         space.point_at(*before)
 
 
+class _Bypass:
+    """Stands in for Redis. It remembers the holders, so that `force_release` can find them."""
+
+    def __init__(self) -> None:
+        self._holders: dict[str, dict[str, tuple[int, Link]]] = {}  # by key and token
+
+    def store(self, servers: Servers, layout: Layout, client: Client) -> Store:
+        return _NoStore(servers, layout, client, partial(_NoLink, self))
+
+    def reply(self, link: Link, operation: Sequence[Any]) -> object:
+        match operation:
+            case ["locks.enter", _, key, token, *_]:
+                self._holders.setdefault(key, {})[token] = (fence := next(_fences)), link
+                return str(fence)
+            case ["locks.renew", _, key, token, *_]:
+                return token in self._holders.get(key, ())
+            case ["locks.release", _, key, token, *_]:
+                return self._holders.get(key, {}).pop(token, None) is not None
+            case ["operator.inspect", _, key, "lock:"]:
+                return [[self._row(key, token) for token in list(self._holders.get(key, ()))], 0]
+            case ["operator.restore", _, key, token]:
+                return token in self._holders.get(key, ()) and [60_000, self._row(key, token)]
+            case ["operator.force", _, key, _, tokens, _]:
+                for token in tokens:
+                    _, owner = self._holders[key].pop(token, (0, link))
+                    if not owner.loop.is_closed():
+                        owner.loop.call_soon_threadsafe(owner.receive, [["lost", token]], ())
+            case ["rates.enter", *_]:
+                return str(next(_fences))
+        return _REPLIES.get(operation[0], True)
+
+    def _row(self, key: str, token: str) -> list[object]:
+        return [token, self._holders[key][token][0], "0@bypass", None, None, 0, 60_000]
+
+
 class _NoLink(Link):
+    def __init__(self, server: _Bypass, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._server = server
+        self.subscriber.start = lambda: None  # type: ignore[method-assign]
+
     def submit(
         self,
         operation: Sequence[Any],
@@ -70,17 +123,13 @@ class _NoLink(Link):
         try_for: float = 0,
         body: bytes | None = None,
     ) -> Answer[Any]:
-        answer, reply = self.loop.create_future(), _agree_to(operation)
-        answer.set_result(decode(reply) if decode else reply)
+        answer, reply = self.loop.create_future(), self._server.reply(self, operation)
+        # After any notice, as from a real server.
+        self.loop.call_soon(_answer, answer, decode(reply) if decode else reply)
         return answer
 
 
 class _NoStore(Store):
-    def _connect(self) -> Link:
-        link = _NoLink(self.servers, self.layout, self)
-        link.subscriber.start = lambda: None  # type: ignore[method-assign]
-        return link
-
     async def describe_servers(self) -> list[ServerInfo]:
         return []
 
@@ -88,18 +137,6 @@ class _NoStore(Store):
         yield []
 
 
-def _agree_to(operation: Sequence[Any]) -> object:
-    match operation:
-        case ["locks.enter" | "rates.enter", *_]:
-            return str(next(_fences))
-        case ["line.sweep" | "calls.take" | "order.tend" | "operator.list_line", *_]:
-            return False
-        case ["rates.inspect", *_]:
-            return [0, 0, []]
-        case ["messages.begin", *_]:
-            return "first"
-        case ["operator.inspect", *_]:
-            return [[], 0]
-        case ["operator.restore", _, _, token]:
-            return [60_000, [token, next(_fences), "0@bypass", None, None, 0, 60_000]]
-    return True
+def _answer(answer: Answer[Any], result: object) -> None:
+    if not answer.done():
+        answer.set_result(result)

@@ -52,7 +52,7 @@ class Dispatch:
         self._call = args, kwargs
         arguments = job.arguments(args, kwargs, time() + max(delay, 0) * held_back)
         self._rules = job.apply(stamp, lambda: arguments)
-        stamp.granted = bool(stamp.first_key("claim"))
+        stamp.granted = any(rule.drops_duplicates for rule in job.rules)
 
     async def send(self, put: Callable[[], Awaitable[bool]]) -> Dropped | None:
         """Call `put`, unless a rule drops the job. It returns whether the queue took the job."""

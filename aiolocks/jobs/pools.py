@@ -24,12 +24,14 @@ T = TypeVar("T")
 # A keyword argument is the only thing that follows a call into a process pool.
 PASS = "_aiolocks_pass"
 
+_TERMS = ("max_hold", "former", "implied", "alias")
+
 
 def write_pass(admission: Admission, name: str) -> str:
     admission.in_child = True
     admission.on_start()
     leases = [
-        (hold.key, hold.token, hold.request.max_hold, hold.request.former, hold.request.alias)
+        (hold.key, hold.token, {name: getattr(hold.request, name) for name in _TERMS})
         for hold in admission.leases
     ]
     return json.dumps([name, leases])
@@ -81,11 +83,8 @@ async def _mark_running(space: LockSpace, name: str) -> Hold:
     return (await Acquisition(space, [request]).win(no_limit))[0]
 
 
-async def _follow(
-    space: LockSpace, key: str, token: str, max_hold: float | None, former: bool, alias: str
-) -> Hold:
+async def _follow(space: LockSpace, key: str, token: str, terms: dict[str, Any]) -> Hold:
     asked = monotonic()
-    terms = {"max_hold": max_hold, "former": former, "alias": alias}
     hold = await operator.restore(space, key, token, silent=True, **terms)  # the worker reports
     hold.keep_alive(space.loop_state(), asked)
     return hold

@@ -64,6 +64,7 @@ class Drop(NamedTuple):
     holder: Holder | str
     queue: str = ""  # the holder's
     on_duplicate: str = "skip"
+    rival_job_id: str | None = None  # if `holder` is only text
 
 
 class Queued(NamedTuple):
@@ -180,6 +181,11 @@ class Rule(ABC):
 
     def for_function(self, name: str, parameters: Parameters, others: Sequence["Rule"]) -> Self:
         """The rule as it applies to a function that has these `others` already."""
+        twin = next((each for each in others if each.drops_duplicates), None)
+        if self.drops_duplicates and twin is not None:
+            raise TypeError(
+                f"{name} has {twin.decorator} already, and its duplicates cannot be dropped twice"
+            )
         if self.spec is None:
             return replace(self)
         if self.takes_lists:

@@ -18,7 +18,7 @@ def skip(
     kwargs: Mapping[str, Any],
 ) -> JobSkipped:
     """Fire the event, and return the error that says the same."""
-    holder_job_id = None if isinstance(drop.holder, str) else drop.holder.job_id
+    holder_job_id = drop.rival_job_id if isinstance(drop.holder, str) else drop.holder.job_id
     holder = (str(drop.holder), holder_job_id)
     event = Skipped(drop.key, job, job_id, drop.reason, *holder, tuple(args), dict(kwargs))
     space.listeners.emit(event)

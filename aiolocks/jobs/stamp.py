@@ -40,7 +40,7 @@ class Stamp:
     job_id: str
     dispatch: str  # the same for every try
     rules: dict[str, Keys] = field(default_factory=dict)  # by the fingerprint of each
-    granted: bool = False  # it has had its claim, so it runs whatever became of that
+    granted: bool = False  # Redis has admitted it as no duplicate, whatever became of that since
     expires: bool | None = None  # whether the producer set an expiry, where that is known
     extras: dict[str, Any] = field(default_factory=dict)  # for rules and integrations, by name
     tail: list[Any] = field(default_factory=list)

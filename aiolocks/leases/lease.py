@@ -113,6 +113,8 @@ def current_lease(key: str | None = None) -> Lease:
     scope = current_scope()
     while scope is not None:
         held = [hold for hold in scope.holds if not (hold.request.former or hold.ended)]
+        if key is None:
+            held = [hold for hold in held if not hold.request.implied] or held
         if key is None and len(held) > 1:
             keys = ", ".join(repr(hold.key) for hold in held)
             raise LockError(f"several locks are held here ({keys}): write current_lease(key)")

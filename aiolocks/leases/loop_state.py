@@ -12,7 +12,7 @@ from ..store.layout import Layout
 from ..store.link import FLUSH_TIMEOUT
 from ..store.replies import Call
 from ..store.servers import Servers
-from ..store.store import Store
+from ..store.store import MakeStore
 from .alarms import Alarms
 from .renewer import Renewer
 
@@ -35,13 +35,13 @@ class Serving(Protocol):
 
 class LoopState:
     def __init__(
-        self, store_class: type[Store], servers: Servers, layout: Layout, listeners: Listeners
+        self, make_store: MakeStore, servers: Servers, layout: Layout, listeners: Listeners
     ) -> None:
         self.listeners = listeners
         self.renewer = Renewer()
         self.waiters: dict[str, Waiting] = {}
         self.inboxes: list[Serving] = []
-        self.store = store_class(servers, layout, self)
+        self.store = make_store(servers, layout, self)
         self.alarms = Alarms(self.store, lambda: bool(self.waiters or self.inboxes))
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False

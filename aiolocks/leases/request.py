@@ -19,6 +19,7 @@ class Request:
     renewed: bool = True  # False: the lease starts with its whole ttl, and then runs out
     silent: bool = False  # a lock of our own making, which fires no events and stops nobody
     former: bool = False  # the key that a job was sent under, before its definition changed
+    implied: bool = False  # a rule took it for its own ends, so any that the user named go first
     alias: str = ""  # the key as the user wrote it, without the job's name
 
     @property

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from ..listeners import Listeners
 from ..store.layout import Layout
 from ..store.servers import Servers
-from ..store.store import Store
+from ..store.store import MakeStore, Store
 from .loop_state import LoopState
 
 _spaces: "WeakSet[LockSpace]" = WeakSet()
@@ -29,7 +29,7 @@ class LockSpace:
         self.layout = layout
         self.ttl = ttl
         self.listeners = Listeners()
-        self.store_class = Store
+        self.make_store: MakeStore = Store
         self.catalogs: WeakSet[Catalog] = WeakSet()
         self.loop_states: dict[asyncio.AbstractEventLoop, LoopState] = {}
         self._closers: dict[LoopState, AsyncGenerator[None, None]] = {}
@@ -51,9 +51,9 @@ class LockSpace:
             if not loop_state.in_use and (closer := self._closers.pop(loop_state, None)):
                 await closer.aclose()
 
-    def point_at(self, servers: Servers, layout: Layout, store_class: type[Store]) -> None:
+    def point_at(self, servers: Servers, layout: Layout, make_store: MakeStore) -> None:
         """Use these from now on, in every event loop."""
-        self.servers, self.layout, self.store_class = servers, layout, store_class
+        self.servers, self.layout, self.make_store = servers, layout, make_store
         while self.loop_states:
             loop, loop_state = self.loop_states.popitem()
             if not loop.is_closed():
@@ -66,7 +66,7 @@ class LockSpace:
     def _start(self, loop: asyncio.AbstractEventLoop) -> LoopState:
         for dead in [each for each in list(self.loop_states) if each.is_closed()]:
             self._closers.pop(self.loop_states.pop(dead), None)
-        loop_state = LoopState(self.store_class, self.servers, self.layout, self.listeners)
+        loop_state = LoopState(self.make_store, self.servers, self.layout, self.listeners)
         self.loop_states[loop] = loop_state
         self._closers[loop_state] = closer = self._close_with_loop(loop_state)
         with suppress(StopIteration):

@@ -174,3 +174,7 @@ def restored(reply: Any) -> Restored | None:
 
 def page(reply: Any) -> Page:
     return Page(reply[0], reply[1:])
+
+
+def debounce(reply: Any) -> float | str:
+    return str(reply[0]) if type(reply) is list else reply / 1000

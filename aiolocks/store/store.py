@@ -3,7 +3,7 @@
 Each method queues its operation at once, and returns a future of the result or of a `Failure`.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import count
 from math import ceil
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
@@ -66,19 +66,22 @@ async def result(answer: Answer[T], key: str | None = None) -> T:
 
 
 class Store:
-    def __init__(self, servers: Servers, layout: Layout, client: Client) -> None:
+    def __init__(
+        self,
+        servers: Servers,
+        layout: Layout,
+        client: Client,
+        make_link: Callable[..., Link] = Link,
+    ) -> None:
         self.servers = servers
         self.layout = layout
         self.served_queues = client.served_queues
         self.catch_up = client.catch_up
         self._client = client
         self._serials = count(1)
-        self.link = self._connect()
+        self.link = make_link(servers, layout, self)
         self.loop = self.link.loop
         self._submit = self.link.submit
-
-    def _connect(self) -> Link:
-        return Link(self.servers, self.layout, self)
 
     def new_token(self) -> str:
         """Unique, and its start tells Redis which process to wake."""
@@ -253,6 +256,32 @@ class Store:
         change = (expected or False, owner, ttl is not None and ms(ttl))
         return self._clean_up("claims.pass_claim", shard, key, dispatch, *change)
 
+    # Debouncing
+
+    def announce_debounce(self, shard: str, key: str, dispatch: str) -> Answer[bool]:
+        return self._submit(("debounce.announce", shard, key, dispatch))
+
+    def confirm_debounce(self, shard: str, key: str, dispatch: str, job_id: str) -> Answer[bool]:
+        return self._clean_up("debounce.confirm", shard, key, dispatch, job_id)
+
+    def check_debounce(
+        self,
+        shard: str,
+        key: str,
+        dispatch: str,
+        job_id: str,
+        quiet: float,
+        max_delay: float,
+        is_new: bool,
+        token: str,
+    ) -> Answer[float | str]:
+        """The seconds that the job has to wait, or the id of the job that supersedes it."""
+        terms = (job_id, ms(quiet), ms(max_delay), is_new, token or False)
+        return self._submit(("debounce.check", shard, key, dispatch, *terms), replies.debounce)
+
+    def forget_debounce(self, shard: str, key: str, dispatch: str) -> Answer[bool]:
+        return self._clean_up("debounce.forget", shard, key, dispatch)
+
     # Operators
 
     def inspect(self, shard: str, key: str, kind: str) -> Answer[Inspection]:
@@ -288,3 +317,6 @@ class Store:
 
     def _clean_up(self, *operation: object) -> Answer[bool]:
         return self._submit(operation, None, CLEAN_UP_FOR)
+
+
+MakeStore = Callable[[Servers, Layout, Client], Store]

@@ -2,9 +2,10 @@ import asyncio
 
 import pytest
 
-from aiolocks import current_lease
+from aiolocks import LockLost, current_lease
 from aiolocks.testing import bypass, capture, use_server
 from testbed.processes import free_port
+from testbed.servers import block_until
 
 from ..helpers import names, take
 
@@ -53,3 +54,32 @@ async def test_capture(locks):
         ("released", "inside"),
     ]
     assert released == everything[1:]
+
+
+async def test_under_bypass_force_release_makes_a_lease_lost(production):
+    with bypass(production), pytest.raises(LockLost):
+        async with production.lock("k"):
+            await production.force_release("k")
+            pytest.fail("went on without the lock")
+
+    def in_a_thread():
+        with production.lock("k") as lease:
+            assert asyncio.run(production.force_release("k"))
+            block_until(lambda: lease.lost)
+
+    with bypass(production), pytest.raises(LockLost):
+        await asyncio.to_thread(in_a_thread)
+
+
+async def test_bypass_lets_every_rate_and_debounced_job_through(production, make_app):
+    app = make_app(production)
+
+    @app.job(production.debounced(quiet=60), production.rate_limited(limit=1, per=60))
+    async def job():
+        return "ran"
+
+    with bypass(production):
+        await app.start_worker()
+        handles = [await app.send(job), await app.send(job)]
+        assert await asyncio.gather(*map(app.result, handles)) == ["ran", "ran"]
+        await app.stop_workers()

@@ -147,6 +147,8 @@ class Pickup(Delivery):
             return False
         facts.stuck.ended()
         self.blocked = True
+        if not parked:  # no line will call it
+            self._facts.waker.pull_in(delay)
         return True
 
     async def _come_again(self, delay: float) -> None:

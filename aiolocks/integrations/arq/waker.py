@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine, Mapping
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ log = logging.getLogger("aiolocks")
 # but for minutes after its worker is killed.
 PAUSES = (0.001, 0.001, 0.002, 0.004, 0.008, 0.02, 0.05, 0.1, 0.3, 0.5)
 SLOT_CHECK = 0.005
+LONGEST_TIMER = 60.0  # beyond that, a poll more or less does not matter
 
 
 class Waker:
@@ -58,6 +59,12 @@ class Waker:
         """A poll reads only so many jobs, and blocked ones must not use up the others' share."""
         self._pull_wanted = True
         self.advance()
+
+    def pull_in(self, seconds: float) -> None:
+        """A job comes due then, and should not have to wait for the next poll."""
+        if seconds < LONGEST_TIMER:
+            loop = asyncio.get_running_loop()
+            loop.call_later(seconds + 0.002, self.slot_handed_back, context=Context())
 
     def advance(self) -> None:
         """Give the free slots to called jobs, and now and then to the queue."""

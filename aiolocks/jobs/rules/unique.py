@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from ...leases.renewer import Heartbeat
 from ...leases.request import Request
@@ -12,7 +12,6 @@ from ...store.layout import CLAIM_NAME_PREFIX
 from ...store.replies import QUEUED, RETURNED, SENDING, Rival
 from ...store.store import Answer, JobRef, Store, result
 from ..dispatch import SEND_GRACE
-from ..keys import Parameters
 from ..rule import Arguments, Drop, Outcome, Permit, Queued, Rule, Send, Start, Step
 from ..stamp import Keys
 
@@ -31,11 +30,6 @@ class Unique(Rule):
     until: Until
     unique_for: float
     on_duplicate: OnDuplicate
-
-    def for_function(self, name: str, parameters: Parameters, others: Sequence[Rule]) -> Self:
-        if twin := next((each for each in others if each.drops_duplicates), None):
-            raise TypeError(f"{name} has {twin.decorator} already, and cannot be unique twice")
-        return super().for_function(name, parameters, others)
 
     @property
     def needs_sender(self) -> bool:

@@ -24,7 +24,11 @@ function operator.inspect(shard, key, kind)
   for index, holder in ipairs(record.holders) do
     holders[index] = describe(holder)
   end
-  return { holders, count_waiting(record) }
+  local waiting = count_waiting(record)
+  if string.sub(key, 1, 9) == 'debounce:' then -- most of its dispatches stand in no line
+    waiting = math.max(waiting, redis.call('HLEN', shard .. 'debounce:' .. key) - 1 - #holders)
+  end
+  return { holders, waiting }
 end
 
 -- 'open' while an absent waiter's turn runs, and 'missed' if there was room and it did not come.
