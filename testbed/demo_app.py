@@ -1,4 +1,4 @@
-"""The demo's jobs, and its three measurements on one framework."""
+"""The demo's jobs, and its measurements on one framework."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from .apps import FRAMEWORKS, environment, from_environment, stock_workers
 from .processes import exit_on_sigterm, until
 
 DEPOSITS, TTL = 50, 2
+CALLS, RATE, EDITS = 30, 10, 20
 
 
 def build(env):
@@ -42,14 +43,22 @@ def build(env):
         await asyncio.sleep(seconds)
         return time.time()
 
-    app.jobs = unlocked, locked, report, export
+    @app.job(app.locks.rate_limited("api", limit=RATE, per=1))
+    async def call_api():
+        return time.time()
+
+    @app.job(app.locks.debounced("{document}", quiet=1))
+    async def reindex(document: int, version: int):
+        await redis.rpush("indexed", version)
+
+    app.jobs = unlocked, locked, report, export, call_api, reindex
     return app
 
 
 async def measure(url):
     env = environment(FRAMEWORKS[0], url, ttl=TTL)
     app, skips = build(env), []
-    unlocked, locked, report, export = app.jobs
+    unlocked, locked, report, export, call_api, reindex = app.jobs
     app.locks.on("skipped")(skips.append)
     workers = await stock_workers(2, __spec__.name, env)
     rows = {}
@@ -64,6 +73,17 @@ async def measure(url):
     await app.result(first)
     rows["10 dispatches of a unique job: runs"] = int(await app.redis.get("reports"))
     rows["10 dispatches of a unique job: skipped events"] = len(skips)
+
+    handles = [await app.send(call_api) for _ in range(CALLS)]
+    starts = await asyncio.gather(*map(app.result, handles))
+    rows[f"{CALLS} jobs at {RATE} a second: most started in any second"] = max(
+        sum(first <= each < first + 1 for each in starts) for first in starts
+    )
+
+    *_, last = [await app.send(reindex, 7, version) for version in range(1, EDITS + 1)]
+    await app.result(last)
+    indexed = await app.redis.lrange("indexed", 0, -1)
+    rows[f"{EDITS} edits, debounced: versions indexed"] = b",".join(indexed).decode()
 
     async def holders():
         return (await app.locks.inspect("export")).holders
