@@ -4,13 +4,14 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveInt
+from sqlalchemy import select, update
 from sqlalchemy.exc import IntegrityError
 
 from aiolocks import LockUnavailable
 
 from . import db
-from .worker import apply_webhook, broker, build_report, locks
+from .worker import apply_webhook, broker, build_report, locks, mail_statement, reindex, transfer
 
 
 @asynccontextmanager
@@ -29,6 +30,16 @@ app = FastAPI(lifespan=lifespan)
 class WebhookIn(BaseModel):
     id: str
     amount: int
+
+
+class TransferIn(BaseModel):
+    source: int
+    target: int
+    amount: PositiveInt
+
+
+class NameIn(BaseModel):
+    name: str
 
 
 @app.exception_handler(LockUnavailable)
@@ -78,3 +89,38 @@ async def read_report(report_id: str) -> dict[str, int]:
     if not await broker.result_backend.is_result_ready(report_id):
         raise HTTPException(404, "not ready")
     return (await broker.result_backend.get_result(report_id)).raise_for_error().return_value
+
+
+@app.put("/transfers/{transfer_id}", status_code=202)
+async def request_transfer(transfer_id: str, order: TransferIn) -> None:
+    await read_account(order.source)
+    await read_account(order.target)
+    await transfer.kiq(transfer_id, order.source, order.target, order.amount)
+
+
+@app.get("/transfers/{transfer_id}")
+async def read_transfer(transfer_id: str) -> dict[str, str]:
+    async with db.Session() as session:
+        if (found := await session.get(db.Transfer, transfer_id)) is None:
+            raise HTTPException(404, "not ready")
+    return {"outcome": found.outcome}
+
+
+@app.post("/accounts/{account_id}/statements", status_code=202)
+async def request_statement(account_id: int) -> None:
+    await read_account(account_id)
+    await mail_statement.kiq(account_id)
+
+
+@app.put("/accounts/{account_id}/name", status_code=204)
+async def rename(account_id: int, new: NameIn) -> None:
+    await read_account(account_id)
+    async with locks.hold_dispatches(), db.Session.begin() as session:
+        await session.execute(update(db.Account).filter_by(id=account_id).values(name=new.name))
+        await reindex.kiq(account_id)
+
+
+@app.get("/search")
+async def search(word: str) -> list[int]:
+    async with db.Session() as session:
+        return list(await session.scalars(select(db.Word.account_id).filter_by(word=word.lower())))

@@ -1,4 +1,4 @@
-"""The tables, and the two statements that the fence guards."""
+"""The tables, and the statements that the fence guards."""
 
 import os
 
@@ -18,6 +18,7 @@ class Account(Base):
     __tablename__ = "accounts"
 
     id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str] = mapped_column(default="")
     balance: Mapped[int] = mapped_column(default=0)
     fence: Mapped[int] = mapped_column(default=0)
 
@@ -29,6 +30,22 @@ class Webhook(Base):
     account_id: Mapped[int] = mapped_column(ForeignKey("accounts.id"))
     amount: Mapped[int]
     applied: Mapped[bool] = mapped_column(default=False)
+
+
+class Transfer(Base):
+    __tablename__ = "transfers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    outcome: Mapped[str]
+
+
+class Word(Base):
+    """The search index."""
+
+    __tablename__ = "words"
+
+    word: Mapped[str] = mapped_column(primary_key=True)
+    account_id: Mapped[int] = mapped_column(primary_key=True)
 
 
 class StaleFence(Exception):
