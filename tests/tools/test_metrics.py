@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 from aiolocks import LockLost
 from aiolocks.metrics.opentelemetry import OpenTelemetryListener
 from aiolocks.metrics.prometheus import PrometheusListener
+from testbed.processes import until
 
 
 @pytest.fixture
@@ -64,3 +65,37 @@ async def test_opentelemetry(locks, everything_happens):
     }
     assert points["aiolocks.skips", "job", "duplicate"].value == 1
     assert points["aiolocks.wait", "job"].sum > 0
+
+
+async def test_both_carry_the_reasons_of_rates_and_debounce(app, locks, events):
+    locks.on("*")(PrometheusListener(registry := CollectorRegistry()))
+    locks.on("*")(OpenTelemetryListener(MeterProvider([reader := InMemoryMetricReader()])))
+
+    @app.job(locks.debounced(quiet=0.2), locks.rate_limited("api", limit=1, per=0.1, shared=True))
+    async def job():
+        pass
+
+    def is_deferred_for(reason):
+        return reason in {event.reason for event in events.named("deferred")}
+
+    await locks.pause("api", 600)
+    await app.start_worker()
+    while not is_deferred_for("debounced"):  # a slow worker may miss the quiet spell
+        await app.send(job)
+        await asyncio.sleep(0.05)
+    last = await app.send(job)
+    await until(lambda: is_deferred_for("rate_limited"))
+    await locks.force_release("rate:api")
+    await app.result(last)
+    await events.wait("skipped")
+
+    expected = {("deferrals", "debounced"), ("deferrals", "rate_limited"), ("skips", "superseded")}
+    for name, reason in expected:
+        labels = {"job_name": "job", "reason": reason}
+        assert registry.get_sample_value(f"aiolocks_{name}_total", labels) >= 1
+    metrics = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert expected <= {
+        (metric.name.removeprefix("aiolocks."), point.attributes.get("reason"))
+        for metric in metrics
+        for point in metric.data.data_points
+    }
