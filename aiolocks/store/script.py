@@ -11,8 +11,8 @@ _FOLDER = Path(__file__).with_name("lua")
 def source() -> bytes:
     files = {path.stem: path.read_text("utf-8") for path in sorted(_FOLDER.glob("*.lua"))}
     first, last = [files.pop("batch"), files.pop("records")], files.pop("main")
-    parts = [f"function parts.{name}()\n{code}end" for name, code in files.items()]
-    return "\n".join([*first, *parts, last]).encode()
+    parts = [f"if part == '{name}' then\n{code}end" for name, code in files.items()]
+    return "\n".join([*first, "function build(part)", *parts, "end", last]).encode()
 
 
 @cache

@@ -1,7 +1,8 @@
 -- What one batch of operations shares: the clock, the counter, the receipts and the reply.
 --
--- The script is this file, records.lua, the other files as `parts`, and main.lua. Redis builds each
--- function anew for every batch, which costs more than a free lock does, so parts load on demand.
+-- The script is this file, records.lua, the other files as branches of `build`, and main.lua. Redis
+-- makes each function anew for every batch, which costs more than a free lock does, so those parts
+-- are built on demand.
 --
 -- KEYS[1]  the prefix of the shard that holds this batch's counter and receipts
 -- ARGV[1]  JSON: key prefix, caller id, "pid@host", the queues that the caller serves, operations
@@ -20,9 +21,10 @@ local clock = redis.call('TIME')
 local NOW_US = clock[1] * 1000000 + clock[2]
 local NOW = math.floor(NOW_US / 1000)
 
-local parts, built = {}, {}
+local build
+local built = {}
 local function need(name)
-  built[name] = built[name] or parts[name]()
+  built[name] = built[name] or build(name)
   return built[name]
 end
 
