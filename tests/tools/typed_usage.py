@@ -1,6 +1,7 @@
 """Not run, but type-checked. Exactly the lines that are marked as wrong have to be refused."""
 
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from datetime import timedelta
 from typing import assert_type
 
@@ -41,6 +42,7 @@ def on_loss(event: Lost) -> None:
 
 
 async def use() -> int:
+    assert_type(await AsyncExitStack().enter_async_context(locks.lock("k")), Lease)
     assert_type(await job({}, 1), str)
     assert_type((await (await task.kiq(1, label="a")).wait_result()).return_value, bytes)
     locks.on("skipped")(lambda event: assert_type(event, Skipped))
