@@ -1,4 +1,4 @@
-"""Draws every ratio against a peer, on a log scale."""
+"""Draws the main ratios, on a log scale."""
 
 import matplotlib.pyplot as plt
 
@@ -12,15 +12,17 @@ def draw(rows, path):
     for y, row in enumerate(rows):
         axes.barh(y, row.score - 1, left=1, height=0.6, color=AHEAD if row.score >= 1 else BEHIND)
         axes.plot([min(row.scores), max(row.scores)], [y, y], color="black", linewidth=0.8)
-        axes.plot(row.target, y, "|", color="crimson", markersize=13, markeredgewidth=1.5)
-        right = max(*row.scores, row.target, 1)
+        right = max(*row.scores, 1)
         axes.annotate(
             f"{row.score:.3g}x", (right, y), (6, 0), textcoords="offset points", va="center"
         )
     labels = [f"{row.work}, against {row.peer}".replace("`", "") for row in rows]
-    axes.set(xscale="log", yticks=range(len(rows)), yticklabels=labels, xlim=(0.4, 600))
-    axes.set_xticks([0.5, 1, 2, 5, 10, 50, 200], ["0.5x", "1x", "2x", "5x", "10x", "50x", "200x"])
-    axes.set_title("Times better than the peer (black: range of rounds; red: target)", fontsize=9)
+    scores = [1, *(score for row in rows for score in row.scores)]
+    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 200]
+    axes.set(xscale="log", yticks=range(len(rows)), yticklabels=labels)
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    axes.set_xlim(min(scores) / 1.3, max(scores) * 3)
+    axes.set_title("Times better (black: range of rounds)", fontsize=9)
     axes.margins(y=0.02)
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)

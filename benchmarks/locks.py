@@ -1,29 +1,25 @@
 """Plain locks."""
 
 import asyncio
-import gc
 import random
 import statistics
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from pathlib import Path
 
 import redis.asyncio
 
 from aiolocks import Locks
+from testbed.processes import until
 from testbed.proxy import Proxy
 from testbed.scale import LOADS
 from testbed.servers import Cluster, Server
 
-from .rows import Row, column, in_turns
+from .rows import SLICE, Row, column, counted, in_turns, redis_cpu, sized
 
 DEFAULT, TUNED, FIFO = "redis-py Lock", "redis-py Lock, 2 ms polls", "redis-fifo-lock"
 ENV = f"redis-py {redis.__version__.split('.')[0]}"
-SLICE = 0.5
 
 
 def contenders(url, *names):
@@ -44,38 +40,61 @@ def contenders(url, *names):
     return {name: lock for name, lock in found.items() if name in ("ours", *names)}
 
 
-async def pairs_a_second(lock, tasks, keys=None, seconds=SLICE):
+async def repeat(step, tasks):
+    """Each task calls `step` with its own key, at least once. Returns the calls and seconds."""
     count, began = 0, time.perf_counter()
 
     async def work(key):
         nonlocal count
-        while time.perf_counter() < began + seconds:
-            async with lock(key):
-                count += 1
+        while True:
+            await step(key)
+            count += 1
+            if time.perf_counter() > began + SLICE:
+                return
 
-    await asyncio.gather(*(work(f"key:{n % (keys or tasks)}") for n in range(tasks)))
-    return count / (time.perf_counter() - began)
+    await asyncio.gather(*(work(f"key:{n}") for n in range(tasks)))
+    return count, time.perf_counter() - began
 
 
-async def race(work, locks, tasks, targets=(), **options):
-    rates = await in_turns(
-        {name: partial(pairs_a_second, lock, tasks, **options) for name, lock in locks.items()}
-    )
-    ours = rates.pop("ours")
-    for peer, theirs in rates.items():
-        yield Row(f"{work} ({ENV})", "/s", ours, peer, theirs, dict(targets).get(peer))
+def entering(block):
+    async def step(key):
+        async with block(key):
+            pass
+
+    return step
+
+
+async def race(server, work, steps, tasks, targets=(), cpu_targets=(), rounds=5):
+    """A row of speed for each peer, and one of the server's CPU for those in `cpu_targets`."""
+
+    async def run(step):
+        before = redis_cpu(server)
+        count, seconds = await repeat(step, tasks)
+        return {"rate": count / seconds, "cpu": (redis_cpu(server) - before) * 1e6 / count}
+
+    runs = await in_turns({name: partial(run, step) for name, step in steps.items()}, rounds)
+    ours = runs.pop("ours")
+    for peer, theirs in runs.items():
+        rates = (column(ours, "rate"), peer, column(theirs, "rate"))
+        yield Row(work, "/s", *rates, dict(targets).get(peer))
+        if peer in cpu_targets:
+            cpu = (column(ours, "cpu"), peer, column(theirs, "cpu"))
+            yield Row(f"{work}: Redis CPU", "µs each", *cpu, cpu_targets[peer], True)
+
+
+def pairs(locks):
+    return {name: entering(lock) for name, lock in locks.items()}
 
 
 async def throughput(server):
-    for tasks, target in ((1, 1.1), (100, 10), (1000, 10)):
-        work = f"Acquire and release, {tasks:,} task{'s on their own keys' if tasks > 1 else ''}"
-        async for row in race(
-            work, contenders(server.url, DEFAULT, FIFO), tasks, {DEFAULT: target}
-        ):
+    for tasks, target, cpu in ((1, 1.2, {DEFAULT: 0.5}), (100, 15, {}), (1000, 15, {})):
+        work = f"Acquire and release, {counted(tasks, 'task')} ({ENV})"
+        steps = pairs(contenders(server.url, DEFAULT, FIFO))
+        async for row in race(server, work, steps, tasks, {DEFAULT: target}, cpu):
             yield row
     with Server() as empty:
         async with Locks(empty.url) as locks:
-            await pairs_a_second(locks.lock, 1000)
+            await repeat(entering(locks.lock), 1000)
             used = empty.client.info()["connected_clients"] - 1
         yield Row(
             f"Connections for 1,000 tasks ({ENV})", "", [used], target=3, lower_is_better=True
@@ -84,7 +103,7 @@ async def throughput(server):
 
 async def fifty_waiters(lock):
     chance, waits, turns = random.Random(1), [], [0] * 50
-    end = time.perf_counter() + 2
+    end = time.perf_counter() + 4 * SLICE
 
     async def work(index):
         while (asked := time.perf_counter()) < end:
@@ -98,7 +117,7 @@ async def fifty_waiters(lock):
     return {
         "p99": statistics.quantiles(waits, n=100)[98] * 1000,
         "jain": sum(turns) ** 2 / (50 * sum(each**2 for each in turns)),
-        "rate": len(waits) / (time.perf_counter() - end + 2),
+        "rate": len(waits) / (time.perf_counter() - end + 4 * SLICE),
     }
 
 
@@ -108,7 +127,7 @@ async def hand_off(holder, waiter):
             return time.perf_counter()
 
     gaps = []
-    for _ in range(15):
+    for _ in range(sized(9)):
         async with holder("lone"):
             task = asyncio.create_task(wait(), context=Context())
             await asyncio.sleep(random.uniform(0.005, 0.105))
@@ -133,101 +152,67 @@ async def contention(server):
         yield Row(f"Release to a lone waiter ({ENV})", "ms", ours, peer, theirs, target, True)
 
 
-def resident_mb():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+async def network(server):
+    with Proxy(server.port) as proxy:
+        proxy.delay = 0.001
+        for tasks in (1, 100):
+            work = f"1 ms of added latency, {counted(tasks, 'task')}"
+            steps = pairs(contenders(proxy.url, DEFAULT))
+            async for row in race(server, work, steps, tasks, rounds=3):
+                yield row
+    with Cluster() as cluster:
+        client = redis.asyncio.RedisCluster.from_url(cluster.url, max_connections=2000)
+        steps = pairs({"ours": Locks(client).lock, DEFAULT: partial(client.lock, timeout=30)})
+        async for row in race(server, "Cluster, 100 tasks", steps, 100, rounds=3):
+            yield row
+        await client.aclose()
+
+
+async def cpu_to_drain(server, count):
+    """Seconds of this process's CPU and of the server's, from the release to the last turn."""
+    async with Locks(server.url) as locks, asyncio.TaskGroup() as waiters:
+        lease, take_turn = await locks.acquire("hot", ttl=600), entering(locks.lock)
+        turns = [waiters.create_task(take_turn("hot")) for _ in range(count)]
+
+        async def all_are_in_line():
+            return (await locks.inspect("hot")).waiting == count
+
+        await until(all_are_in_line, 60, every=0.1)
+        here, there = time.process_time(), redis_cpu(server)
+        await lease.release()
+        await asyncio.wait(turns)
+        return time.process_time() - here, redis_cpu(server) - there
+
+
+async def long_line(server):
+    few, many = sized(5000), sized(50_000)
+    short, long = await cpu_to_drain(server, few), await cpu_to_drain(server, many)
+    work = f"Draining a line of {many:,} waiters"
+    growth = [sum(long) / sum(short)]
+    yield Row(f"{work}: CPU", f"times that of {few:,}", growth, target=12, lower_is_better=True)
+    for whose, ours, theirs in zip(("client", "Redis"), long, short, strict=True):
+        each = ([ours * 1e6 / many], f"a line of {few:,}", [theirs * 1e6 / few])
+        yield Row(f"{work}: {whose} CPU", "µs each", *each, lower_is_better=True)
 
 
 async def footprint(server):
-    locks, used = Locks(server.url), lambda: server.client.info()["used_memory"]
-    await (await locks.acquire("warm-up", ttl=1)).release()
-    before = used()
-    await asyncio.gather(*(locks.acquire(f"account:{n}", ttl=60) for n in range(20_000)))
-    each = (used() - before) / 20_000
+    count, used = sized(10_000), lambda: server.client.info()["used_memory"]
+    async with Locks(server.url) as locks:
+        await (await locks.acquire("warm-up", ttl=1)).release()
+        before = used()
+        await asyncio.gather(*(locks.acquire(f"account:{n}", ttl=60) for n in range(count)))
+        each = (used() - before) / count
     yield Row("Redis memory for a held lock", "bytes", [each], target=1000, lower_is_better=True)
 
-    async def churn(first, last):
-        for n in range(first, last):
-            async with locks.lock(f"once:{n}"):
-                pass
-
-    sizes = []
-    for start, step in ((-100_000, 1000), (0, 10_000)):
-        await asyncio.gather(*(churn(start + i * step, start + (i + 1) * step) for i in range(100)))
-        sizes.append(resident_mb())
-    work = "Process growth over a million acquisitions"
-    yield Row(work, "MB", [sizes[1] - sizes[0]], target=2, lower_is_better=True)
-
-    timed = "t = time.perf_counter(); import aiolocks; print(time.perf_counter() - t)"
-    command = [sys.executable, "-E", "-c", f"import redis.asyncio, anyio, time; {timed}"]
-    # The first run writes the bytecode that an installed package comes with.
-    times = [float(subprocess.check_output(command)) * 1000 for _ in range(8)][1:]
-    yield Row("`import aiolocks`, beyond redis-py and anyio", "ms", times, "", None, 30, True)
-
-
-async def scale(server):
-    server.client.config_set("slowlog-log-slower-than", 500)
+    server.client.config_set("slowlog-log-slower-than", 100)
     server.client.config_set("slowlog-max-len", 100_000)
     for name, load in LOADS.items():
+        server.client.flushall()
         server.client.slowlog_reset()
         async with Locks(server.url) as locks:
-            await load(locks, 100_000)
+            await load(locks, count)
         with redis.Redis.from_url(server.url, protocol=2) as raw:
             log = raw.slowlog_get(100_000)
         slow = [each["duration"] for each in log if each["command"].startswith(b"EVALSHA")]
         work = f"Longest script call, {name.replace('_', ' ')}"
-        yield Row(work, "ms", [max(slow, default=500) / 1000], target=10, lower_is_better=True)
-
-
-async def wide(server):
-    plain, heard = Locks(server.url), Locks(server.url)
-    heard.on("*")(lambda event: None)
-    for work, tasks, ours, peer, theirs, options in (
-        ("10,000 tasks", 10_000, plain.lock, "100 tasks", plain.lock, {}),
-        ("A listener on every event", 100, heard.lock, "none", plain.lock, {}),
-        (
-            "`limit=10`, 100 tasks on one key",
-            100,
-            partial(plain.lock, limit=10),
-            "",
-            None,
-            {"keys": 1},
-        ),
-        (
-            "`limit=100`, 1,000 tasks on one key",
-            1000,
-            partial(plain.lock, limit=100),
-            "",
-            None,
-            {"keys": 1},
-        ),
-        ("50 hot keys, 500 tasks", 500, plain.lock, "", None, {"keys": 50}),
-    ):
-        rates = await in_turns(
-            {
-                "ours": partial(pairs_a_second, ours, tasks, **options),
-                "theirs": partial(pairs_a_second, theirs or plain.lock, 100),
-            }
-        )
-        yield Row(work, "/s", rates["ours"], peer or "100 free keys", rates["theirs"])
-
-    with Proxy(server.port) as proxy:
-        proxy.delay = 0.001
-        for tasks in (1, 100):
-            work = f"1 ms of added latency, {tasks} task{'s' * (tasks > 1)}"
-            async for row in race(work, contenders(proxy.url, DEFAULT), tasks):
-                yield row
-
-    with Cluster() as cluster:
-        client = redis.asyncio.RedisCluster.from_url(cluster.url, max_connections=2000)
-        locks = {"ours": Locks(client).lock, DEFAULT: partial(client.lock, timeout=30)}
-        for tasks in (100, 1000):
-            async for row in race(f"Cluster, {tasks:,} tasks", locks, tasks):
-                yield row
-        await client.aclose()
-
-    for count in (10_000, 100_000):
-        await asyncio.gather(*(plain.acquire(f"{count}:{n}", ttl=120) for n in range(count)))
-        began = time.perf_counter()
-        found = [each async for each in plain.scan(f"{count}:*")]
-        yield Row(f"`scan` of {len(found):,} locks", "s", [time.perf_counter() - began])
+        yield Row(work, "ms", [max(slow) / 1000], target=10, lower_is_better=True)

@@ -1,8 +1,13 @@
 """A measurement, and taking turns to make one."""
 
+import os
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
+
+SCALE = float(os.environ.get("BENCH_SCALE", "1"))
+SLICE = max(0.4 * SCALE, 0.05)  # seconds that a contender runs for in one round
+COLUMNS = ["Work", "aiolocks", "Against", "Times better (range)"]
 
 
 @dataclass
@@ -37,15 +42,36 @@ class Row:
         met = self.score <= self.target if at_most else self.score >= self.target
         return f"{'≤' if at_most else '≥'} {self.target:g}: {'met' if met else 'MISSED'}"
 
-    def __str__(self):
-        spread = f"({number(min(self.scores))} to {number(max(self.scores))})"
-        ours = f"{number(statistics.median(self.ours))} {self.unit}"
+    @property
+    def cells(self):
+        spread = f" ({number(min(self.scores))} to {number(max(self.scores))})"
+        spread *= len(self.ours) > 1
+        ours = f"{number(statistics.median(self.ours))} {self.unit}".strip()
         if self.theirs is None:
-            cells = [f"{ours} {spread}" if len(self.ours) > 1 else ours, "", ""]
-        else:
-            theirs = f"{self.peer}: {number(statistics.median(self.theirs))}"
-            cells = [ours, theirs, f"{number(self.score)}x {spread}"]
-        return f"| {' | '.join([self.work, *cells, self.verdict])} |"
+            return [self.work, ours + spread, "", ""]
+        theirs = f"{self.peer}: {number(statistics.median(self.theirs))}"
+        return [self.work, ours, theirs, f"{number(self.score)}x{spread}"]
+
+
+def line(cells):
+    return f"| {' | '.join(cells)} |"
+
+
+def header(columns):
+    return f"{line(columns)}\n{'|---' * len(columns)}|"
+
+
+def sized(count):
+    return max(round(count * SCALE), 2)
+
+
+def counted(count, noun):
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def redis_cpu(server):
+    info = server.client.info("cpu")
+    return info["used_cpu_user"] + info["used_cpu_sys"]
 
 
 def number(value):
@@ -55,7 +81,7 @@ def number(value):
 async def in_turns(contenders, rounds=5, warm_up=True):
     """Runs each contender once a round, in alternating order, and returns their results."""
     results = defaultdict(list)
-    for turn in range(-warm_up, rounds):
+    for turn in range(-warm_up, rounds) if SCALE >= 1 else [0]:
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             result = await contenders[name]()
             if turn >= 0:

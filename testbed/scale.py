@@ -21,6 +21,11 @@ class Crowd:
         token, _ = await self.enter(60, job)
         assert await self.store.park(self.shard, self.key, token, job, job["id"], 3600, b"x" * 200)
 
+    async def reserve(self, n):
+        """The place of an ordered job that has not come to a worker."""
+        job = {"id": f"{self.key}{n}", "name": "job", "job_id": f"job{n}", "queue": "queue"}
+        await self.store.reserve(self.shard, self.key, job, 3600)
+
     async def run(self, n):
         job = {"id": f"job{n}", "name": "job", "job_id": f"job{n}", "queue": "queue"}
         token, fence = await self.enter(60, job)
