@@ -151,16 +151,39 @@ function rates.tidy(lock)
   return last
 end
 
+-- Returns whether `token` had been charged.
+local function refund(lock, token, demand)
+  local refunded = false
+  for _, each in ipairs(demand) do
+    local window = window_of(lock, each[1], math.huge)
+    if write('ZREM', log_key(lock, each[1]), digits(each[3]) .. ':' .. token) == 1 then
+      window.used, lock.changed, refunded = math.max(window.used - each[3], 0), true, true
+    end
+  end
+  return refunded
+end
+
+-- In how many of its windows `token` has a charge. Raises if a log is damaged.
+local function count_charges(lock, token, demand)
+  local count = 0
+  for _, each in ipairs(demand) do
+    -- As ZSCORE, which the least ACL does not allow.
+    local at = write('ZADD', log_key(lock, each[1]), 'XX', 'INCR', 0, digits(each[3]) .. ':' .. token)
+    count = count + (at and tonumber(at) > NOW_US - each[1] * 1000 and 1 or 0)
+  end
+  return count
+end
+
 -- As locks.enter, with a demand for the limit. Success is a charge, and returns a fresh ticket.
 function rates.enter(shard, key, token, ttl, demand, presence, ticket, job)
-  local lock, first = open_rate(shard, key), demand[1]
+  local lock = open_rate(shard, key)
+  local charges = count_charges(lock, token, demand)
   job = job or NONE
-  for index = 2, #demand do
-    redis.call('ZCOUNT', log_key(lock, demand[index][1]), '0', '0') -- raises if it is damaged
+  if charges > 0 and charges < #demand then -- a repeat so late that others may have its room
+    refund(lock, token, demand)
   end
-  -- As ZSCORE, which the least ACL does not allow.
-  if write('ZADD', log_key(lock, first[1]), 'XX', 'INCR', 0, digits(first[3]) .. ':' .. token) then
-    return digits(next_number()) -- a repeat
+  if charges == #demand then
+    rates.charge(lock, token, demand) -- a repeat: the body has yet to start, so the charge moves
   elseif ticket and job.job_id and need('waiters').was_dropped(lock, job.id) then
     return 'dropped'
   elseif not lock.line and rates.has_room(lock, demand) then
@@ -180,13 +203,8 @@ end
 -- Undoes whatever `token` has: its charge, or its place in line as the waiter `id`. The room is
 -- then kept for `id` for `keep` ms, unless that is false. Returns true.
 function rates.give_back(shard, key, token, demand, id, keep)
-  local lock, refunded = open_rate(shard, key), false
-  for _, each in ipairs(demand) do
-    local window = window_of(lock, each[1], math.huge)
-    if write('ZREM', log_key(lock, each[1]), digits(each[3]) .. ':' .. token) == 1 then
-      window.used, lock.changed, refunded = math.max(window.used - each[3], 0), true, true
-    end
-  end
+  local lock = open_rate(shard, key)
+  local refunded = refund(lock, token, demand)
   if keep and refunded then
     local waiters = need('waiters')
     waiters.open_line(lock, waiters.HERE)
@@ -198,17 +216,10 @@ function rates.give_back(shard, key, token, demand, id, keep)
   return true
 end
 
--- The body that was charged has only now started, so its window starts now too. Returns true.
+-- The body that was charged has only now started, so its window starts now too, even if the
+-- charge has left it meanwhile. Returns true.
 function rates.start(shard, key, token, demand)
-  local lock = open_rate(shard, key)
-  for _, each in ipairs(demand) do
-    local per, entry = each[1], digits(each[3]) .. ':' .. token
-    local window = lock.rate.windows[digits(per)]
-    if window and write('ZADD', log_key(lock, per), 'XX', 'CH', digits(NOW_US), entry) == 1 then
-      window.ends, lock.changed = NOW + per + 1, true
-      write('PEXPIRE', log_key(lock, per), digits(per + 1))
-    end
-  end
+  rates.charge(open_rate(shard, key), token, demand)
   return true
 end
 
