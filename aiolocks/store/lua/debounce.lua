@@ -14,6 +14,7 @@
 local debounce = {}
 
 local KEPT_MS = '604800000' -- a week, for dispatches that are lost on their way
+local LOOK_BACK = 8
 
 local function open(shard, key, id)
   local name = shard .. 'debounce:' .. key
@@ -31,6 +32,24 @@ local function count_as_sent(state, number, job_id)
   if number > state.latest then
     state.latest, state.job_id = number, job_id
     state.first, state.last = state.first or NOW, NOW
+  end
+end
+
+local function is_superseded(state, number)
+  return number ~= state.cut and number < math.max(state.arrived, state.cut or state.latest)
+end
+
+-- Superseded jobs that are parked at the lock come back now, to end. If each waited for its turn,
+-- a stream of dispatches could lengthen the line faster than it moves.
+local function call_superseded(lock, name, state)
+  local line, waiters = need('line'), need('waiters')
+  for lane in pairs(lock.line.lanes) do
+    for _, id in ipairs(redis.call('ZRANGE', waiters.lane_key(lock, lane), -LOOK_BACK, -1)) do
+      local waiter, number = waiters.read(lock, id), tonumber(redis.call('HGET', name, id))
+      if waiter and not waiter.token and number and is_superseded(state, number) then
+        line.call(lock, waiter)
+      end
+    end
   end
 end
 
@@ -62,7 +81,8 @@ function debounce.check(shard, key, id, job_id, quiet, max_delay, is_new, token)
   if token and state.started == token then
     return 0 -- a repeat
   end
-  local is_running = not token and open_record(shard, LOCK, key).holders[1] ~= nil
+  local lock = not token and open_record(shard, LOCK, key)
+  local is_running = lock and lock.holders[1] ~= nil
   -- One that Redis has forgotten is older than any that it knows.
   number = number or is_new and next_number() or 0
   count_as_sent(state, number, job_id)
@@ -71,17 +91,24 @@ function debounce.check(shard, key, id, job_id, quiet, max_delay, is_new, token)
   if state.first and NOW >= state.first + max_delay and not is_running then
     state.cut = state.cut or state.latest
   end
-  local is_superseded = number < state.arrived or number < (state.cut or state.latest)
-  if token and not is_superseded and ready <= NOW then
+  local superseded = is_superseded(state, number)
+  if token and not superseded and ready <= NOW then
     state.started, state.cut, state.first = token, nil, number < state.latest and NOW or nil
   end
   save(name, state, id, number)
-  return is_superseded and { state.job_id } or math.max(ready - NOW, 0)
+  if lock and lock.line then
+    call_superseded(lock, name, state)
+  end
+  return superseded and { state.job_id } or math.max(ready - NOW, 0)
 end
 
 -- The dispatch has ended, or was never sent. Returns true.
 function debounce.forget(shard, key, id)
-  local name = shard .. 'debounce:' .. key
+  local name, state, number = open(shard, key, id)
+  if number and number == state.cut then -- it never started, so another has to take its place
+    state.cut = nil
+    save(name, state, id, number)
+  end
   write('HDEL', name, id)
   if redis.call('HLEN', name) == 1 then
     write('DEL', name)
