@@ -34,14 +34,13 @@ with Server(*durable) as queue, Server(*durable) as server, Proxy(server.port) a
     history = History(asyncio.run(run.run(args.seconds, args.gap)), run.timing)
 
 violations = history.violations()
-counts = {
-    what: len(history.ids(what))
-    for what in ("accepted", "done", "failed", "skipped", "refused", "lost", "overtaken")
-}
+outcomes = ("accepted", "done", "failed", "skipped", "superseded", "refused", "lost", "overtaken")
+counts = {what: len(history.ids(what)) for what in outcomes}
 if not counts["done"]:
     violations.append("no job ran, so nothing was checked")
 print(f"{run.faults.total()} faults: {dict(run.faults)}")
 print(f"jobs: {counts}, in {sum(map(len, history.holds.values()))} holds")
+print(f"runs: {dict(Counter(history.sent[run['id']]['kind'] for run in history.runs))}")
 print(f"failures: {dict(Counter(each['error'][:40] for each in history.by_what['failed']))}")
 stills = history.liveness.standstills
 longest = max((still.unexcused - still.allowance for still in stills), default=0)

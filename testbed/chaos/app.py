@@ -16,6 +16,7 @@ from ..apps import from_environment
 from ..stacks import dump_on_signal
 
 LIMITS, KEY_VERSIONS, ORDER_TIMEOUT = (3, 2, 4), 3, 30
+RATE, PER, QUIET, MAX_DELAY = 14, 2, 0.3, 1
 
 
 class Definition(NamedTuple):
@@ -30,16 +31,26 @@ class Kind(NamedTuple):
     limit: int = 1
     ordered: bool = False
     keys: int = 3  # how many records its jobs work on
+    keys_per_job: int = 1  # a job's key names them all, as in "2+0"
+    per: float = 0  # if it is a rate, whose `limit` is on the starts in this many seconds
+    debounced: bool = False
 
 
 def kinds(locks, definition):
     """A new kind of job is one more entry here, and a rule in the checker if it promises more."""
     overlap, key = locks.without_overlapping, f"v{definition.version}:{{key}}"
+
+    def both(key):
+        return [f"v{definition.version}:{each}" for each in key.split("+")]
+
     return {
         "unique": Kind([locks.unique(key), overlap(key)]),
         "overlapping": Kind([overlap(key)]),
         "limited": Kind([overlap(key, limit=definition.limit)], definition.limit, keys=1),
         "ordered": Kind([overlap(key, ordered=True, order_timeout=ORDER_TIMEOUT)], ordered=True),
+        "rated": Kind([locks.rate_limited(key, limit=RATE, per=PER)], RATE, keys=1, per=PER),
+        "debounced": Kind([locks.debounced(key, quiet=QUIET, max_delay=MAX_DELAY)], debounced=True),
+        "paired": Kind([overlap(both)], keys=5, keys_per_job=2),
     }
 
 
@@ -63,20 +74,28 @@ def build(env):
 
     @locks.on("*")
     def on_event(event):
-        if event.name in ("skipped", "overtaken", "lost"):
+        if event.name == "skipped" and event.reason == "superseded":
+            record("superseded", id=event.job_id, holder=event.holder_job_id)
+        elif event.name in ("skipped", "overtaken", "lost"):
             record(event.name, id=event.job_id, holder=getattr(event, "holder_job_id", None))
         elif event.name == "deferred":
             record("deferred", id=event.job_id, reason=event.reason, delay=event.delay)
 
+    def leases_of(name, kind, key):
+        if kind.keys_per_job > 1:
+            return [current_lease(lock_name(name, definition.version, k)) for k in key.split("+")]
+        return [] if kind.per else [current_lease()]
+
     def define(name, kind):
         async def job(key: str, seconds: float, fails_once: bool):
-            lease, began = current_lease(), time.monotonic()
-            held = {"id": app.job_id, "key": lease.key, "fence": lease.fence}
-            held |= worker | {"limit": kind.limit}
+            leases, began = leases_of(name, kind, key), time.monotonic()
+            lock, fence = (leases[0].key, leases[0].fence) if leases else (name, None)
+            held = {"id": app.job_id, "key": lock, "fence": fence}
+            held |= worker | {"limit": kind.limit, "per": kind.per}
             while True:
                 # The time is read first, so the lease was good then if it is good afterwards.
                 now = time.monotonic()
-                if not lease.lost:
+                if not any(lease.lost for lease in leases):
                     record("held", began=began, until=now, **held)
                 if now > began + seconds:
                     break
@@ -104,9 +123,11 @@ async def produce(app, name, seed):
         kind, job_id = chance.choice(list(app.jobs)), f"{seed}-{n}"
         # Dispatch order is only defined for one sender, so ordered keys are not shared.
         ordered, version = app.kinds[kind].ordered, app.definition.version
-        key = f"{name if ordered else ''}{chance.randrange(app.kinds[kind].keys)}"
+        keys = chance.sample(range(app.kinds[kind].keys), app.kinds[kind].keys_per_job)
+        key = "+".join(f"{name if ordered else ''}{each}" for each in keys)
         seconds = 2 if chance.random() < 0.005 else chance.expovariate(30)
-        app.record("sending", id=job_id, kind=kind, key=key, ordered=ordered, version=version)
+        sent = {"ordered": ordered, "debounced": app.kinds[kind].debounced, "version": version}
+        app.record("sending", id=job_id, kind=kind, key=key, **sent)
         try:
             handle = await app.send_as(job_id, app.jobs[kind], key, seconds, chance.random() < 0.05)
         except Exception as error:

@@ -34,6 +34,7 @@ REDELIVERY = {
     + SETTINGS["taskiq"]["unacknowledged_lock_timeout"],
 }
 OPERATIONS = "locks.enter locks.release locks.renew places.park claims.claim calls.take"
+OPERATIONS += " rates.enter debounce.announce debounce.check"
 
 
 class Run:
@@ -112,7 +113,8 @@ class Run:
 
     async def delay_replies(self, roll):
         self.proxy.delay = roll * 0.4
-        await asyncio.sleep(2)
+        with self._spell("slow", delay=self.proxy.delay):
+            await asyncio.sleep(2)
         self.proxy.delay = 0
 
     async def flush_scripts(self, roll):
@@ -148,7 +150,8 @@ class Run:
 
         Deleting it would be Redis forgetting a holder, for which nothing is promised.
         """
-        kind = list(self.app.kinds)[int(roll * 1000) % len(self.app.kinds)]
+        kinds = [name for name, kind in self.app.kinds.items() if not (kind.per or kind.debounced)]
+        kind = kinds[int(roll * 1000) % len(kinds)]
         key = "a0" if self.app.kinds[kind].ordered else "0"
         async with self._damaging:
             lock = chaos_app.lock_name(kind, self._definition.version, key)
@@ -260,17 +263,35 @@ class Run:
             with suppress(Exception):  # a stream broker looks for lost messages only on a new one
                 await self.app.send(self.app.nudge)
             await asyncio.sleep(0.5)
-            quiet = 0 if await self._unfinished() or leftovers(self.server) else quiet + 1
+            quiet = 0 if await self._unfinished() or self._leftovers() else quiet + 1
         if quiet < 2:
             await self._dump_stacks(*WORKERS)
-        for name in leftovers(self.server):
+        for name in self._leftovers():
             self.app.record("left", id=name)
+
+    def _leftovers(self):
+        """A debounce key keeps, for a week, each dispatch whose end it cannot hear of: one whose
+        send was cut short, or that a worker without the middleware refused."""
+        records, unheard = self._records(), Counter()
+        heard = {each["id"] for each in records if each["what"] == "accepted"}
+        heard -= {each["id"] for each in records if "no lock middleware" in each.get("error", "")}
+        for job in records:
+            if job["what"] == "sending" and job["debounced"] and job["id"] not in heard:
+                unheard[chaos_app.lock_name(job["kind"], job["version"], job["key"])] += 1
+
+        def is_excused(name):
+            most = unheard[name.partition("}:debounce:debounce:")[2]]
+            return most and self.server.client.hlen(name) - 1 <= most
+
+        return [name for name in leftovers(self.server) if not is_excused(name)]
 
     async def _unfinished(self):
         """Notes the jobs that failed visibly, and returns those with no outcome."""
         records = self._records()
         accepted = {each["id"] for each in records if each["what"] == "accepted"}
-        open_ = accepted - {each["id"] for each in records if each["what"] in ("done", "failed")}
+        accepted |= {each["holder"] for each in records if each["what"] == "superseded"}
+        ends = ("done", "failed", "superseded")
+        open_ = accepted - {each["id"] for each in records if each["what"] in ends}
         for job_id in open_:
             if error := await self.app.failure_of(job_id):
                 self.app.record("failed", id=job_id, error=repr(error))

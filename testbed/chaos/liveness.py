@@ -16,6 +16,9 @@ POLL = 1  # a worker that missed its wake-up looks for itself
 SEND_GRACE = 5  # how long the place of a send that never ended is kept
 SLACK = 2  # for a lost or delayed reply, and a busy machine
 
+# Jobs with several keys wait for each other across keys, so their kind is followed as a whole.
+ALL_KEYS = "*"
+
 
 class Timing(NamedTuple):
     ttl: float
@@ -43,6 +46,10 @@ def ticks(began, until):
     return range(int(began / TICK), int(until / TICK) + 1)
 
 
+def frees_room(run):
+    return run["began"] + run["per"] if run["per"] else run["until"]
+
+
 class Liveness:
     def __init__(self, history):
         self.history, self.by_what, self.timing = history, history.by_what, history.timing
@@ -50,8 +57,9 @@ class Liveness:
         self.runs = defaultdict(list)
         for run in history.runs:
             self.runs[run["id"]].append(run)
-        self.accepted = {each["id"]: each["at"] for each in self.by_what["accepted"]}
-        self.done = {each["id"]: each["at"] for each in reversed(self.by_what["done"])}
+        self.accepted = history.accepted
+        ends = sorted(self.by_what["done"] + self.by_what["superseded"], key=lambda e: -e["at"])
+        self.done = {each["id"]: each["at"] for each in ends}
         deferrals = reversed(self.by_what["deferred"])
         self.arrived = {each["id"]: each["at"] for each in deferrals if each["reason"] == "busy"}
         # When these failed is not known, so they never count as waiting.
@@ -70,15 +78,16 @@ class Liveness:
     def standstills(self):
         records = defaultdict(list)
         for job in self.history.sent.values():
-            records[job["kind"], job["key"]].append(job)
+            records[job["kind"], ALL_KEYS if "+" in job["key"] else job["key"]].append(job)
         return [still for each, jobs in records.items() for still in self._follow(*each, jobs)]
 
     def _follow(self, kind, key, jobs):
         runs = [run for job in jobs for run in self.runs[job["id"]]]
         limit = min((run["limit"] for run in runs), default=1)
         starts = {int(run["began"] / TICK) for run in runs}
-        holders = Counter(tick for run in runs for tick in ticks(run["began"], run["until"]))
-        damage = [e for e in self.by_what["damaged"] if (e["kind"], e["key"]) == (kind, key)]
+        holders = Counter(tick for run in runs for tick in ticks(run["began"], frees_room(run)))
+        damage = [e for e in self.by_what["damaged"] if e["kind"] == kind]
+        damage = [e for e in damage if key in (e["key"], ALL_KEYS)]
         excused = self._nothing_can_move | self._during(damage)
         waiting, allowances, still = self._waiting(jobs), self._allowances(jobs), None
         timed_out = defaultdict(list)  # for each line, the ticks spent on missing jobs

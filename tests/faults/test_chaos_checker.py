@@ -11,10 +11,11 @@ from testbed.processes import Process
 TIMING = Timing(ttl=1.5, redelivery=18, order_timeout=30)
 
 
-def job(job_id, at, fence, *, kind="ordered", took=1, sender=0, **worker):
+def job(job_id, at, fence, *, kind="ordered", took=1, sender=0, on="k", **worker):
     held = {"key": "k", "fence": fence, "limit": 1, "began": at, "until": at + took}
-    held |= {"version": 0, "bare": False} | worker
-    sent = {"kind": kind, "key": "k", "ordered": kind == "ordered", "version": sender}
+    held |= {"version": 0, "bare": False, "per": 0} | worker
+    sent = {"kind": kind, "key": on, "ordered": kind == "ordered", "version": sender}
+    sent["debounced"] = kind == "debounced"
     return [
         {"what": "sending", "id": job_id, "at": ord(job_id) / 1000, **sent},
         {"what": "accepted", "id": job_id, "at": 0.5},
@@ -36,6 +37,22 @@ def plain(*args, **options):
 
 def note(what, at, **fields):
     return [{"what": what, "at": at, **fields}]
+
+
+def rated(*times, per=2):
+    terms = {"kind": "rated", "limit": 2, "per": per}
+    return [each for n, at in enumerate(times) for each in job("abcd"[n], at, None, **terms)]
+
+
+def dispatch(job_id, at=None, *, by=None, sending=0.0001, **options):
+    """It runs at `at`, or is superseded then. Dispatches are sent in the order of their ids."""
+    sent, accepted, *run = job(job_id, at or 1, at, kind="debounced", **options)
+    accepted["at"] = sent["at"] + sending
+    return [sent, accepted, *(note("superseded", at or 1, id=job_id, holder=by) if by else run)]
+
+
+def paired(job_id, at, keys):
+    return job(job_id, at, at, kind="paired", on=keys)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +80,30 @@ def note(what, at, **fields):
         # A worker without the middleware
         (job("a", 3, 2) + job("b", 1, 1, bare=True), None),
         (plain("a", 1, 1) + plain("b", 1.5, 2, bare=True), "too many holders"),
+        # A rate
+        (rated(1, 1.1, 3, 3.1), None),
+        (rated(1, 1.1, 2.5), "too many starts"),
+        (rated(1, 2.9, 3.1, 3.2), "too many starts"),
+        (rated(5, 5.1, 5.2) + note("frozen", 4.9, began=2, process="w"), None),
+        (rated(5, 5.1, 5.2) + note("frozen", 4.9, began=4.5, process="w"), "too many starts"),
+        (rated(5, 5.1, 5.2) + note("outage", 4.9, began=2), None),
+        (rated(5, 5.1, 5.2) + note("outage", 4, began=1), "too many starts"),
+        (rated(1, 1.1, 2.5) + note("slow", 2, began=0, delay=0.4), None),
+        (rated(1, 1.1, 2) + note("slow", 2, began=0, delay=0.4), "too many starts"),
+        # Debounce
+        (dispatch("a", by="b") + dispatch("b", by="c") + dispatch("c", 3), None),
+        (dispatch("a", 3) + dispatch("b", 1), "which is newer"),
+        (dispatch("a", 3, sending=0.1) + dispatch("b", 1), None),
+        (dispatch("a", 1) + dispatch("b", 3) + dispatch("a", 5), None),
+        (dispatch("a", 1) + dispatch("b", 1.5), "too many holders"),
+        (dispatch("a", 1) + dispatch("b", by="a"), "which is older"),
+        (dispatch("a", by="b") + dispatch("b", 1, on="other"), "no dispatch of its key"),
+        (dispatch("a", by="b") + dispatch("b")[:1], "no later dispatch ran"),
+        (dispatch("a", by="a"), "no later dispatch ran"),
+        # Two keys
+        (paired("a", 1, "0+1") + paired("b", 1.5, "2+3"), None),
+        (paired("a", 1, "0+1") + paired("b", 1.5, "2+0"), "too many holders of paired:v0:0"),
+        (paired("a", 1, "0+1") + paired("b", 1.5, "2+1"), "too many holders of paired:v0:1"),
     ],
 )
 def test_each_rule(records, text):
@@ -109,6 +150,14 @@ TWO_MISSING = job("a", 1, 1, bare=True) + job("c", 3, 2, bare=True) + job("b", 3
         (TWO_MISSING + job("d", 66, 4) + note("deferred", 4, id="d", reason="busy"), True),
         (job("a", 1, 1)[:1] + job("b", 12, 2), False),
         (job("a", 1, 1)[:1] + job("b", 20, 2), True),
+        (rated(1, 1.1, 21, per=20), False),
+        (rated(1, 21, per=20), True),
+        (rated(1, 1.1, 21), True),
+        (dispatch("a", by="b") + dispatch("b", 3), False),
+        (dispatch("a", by="b") + dispatch("b", 20), True),
+        (job("a", 1, 1, kind="paired", on="0+1", took=18) + paired("b", 20, "1+2"), False),
+        (paired("a", 1, "0+1") + paired("b", 20, "1+2"), True),
+        (paired("a", 20, "0+1") + note("damaged", 16, began=1, kind="paired", key="1"), False),
     ],
 )
 def test_a_key_with_room_has_to_move_unless_a_fault_prevents_it(records, stands_still):
