@@ -77,8 +77,8 @@ class Job:
                     log.warning(text, stamp.job_id, sent[0], error)
                     current = sent
                 stamp.rules.pop(before or "", None)
-                former = [key for key in sent if key not in current]
-                keys = stamp.rules[fingerprint] = Keys(rule.kind, current, former)
+                earlier = [] if sent == current else sent
+                keys = stamp.rules[fingerprint] = Keys(rule.kind, current, earlier)
             applied.append(Applied(rule, keys))
         return applied
 

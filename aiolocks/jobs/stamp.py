@@ -21,16 +21,16 @@ def new_id() -> str:
 
 
 class Keys(NamedTuple):
-    """The keys of one rule. `former` are those that another definition gave it at dispatch."""
+    """The keys of one rule. `earlier` are those that other definitions gave it, oldest first."""
 
     kind: str
     current: list[str]
-    former: list[str]
+    earlier: list[str]
 
     @property
     def all(self) -> list[str]:
         """The sender's come first."""
-        return self.former + self.current
+        return list(dict.fromkeys(self.earlier + self.current)) if self.earlier else self.current
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Stamp:
     def first_key(self, kind: str) -> str:
         for keys in self.rules.values():
             if keys.kind == kind:
-                return (keys.former or keys.current)[0]
+                return keys.all[0]
         return ""
 
     def dumps(self) -> str:

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
 from aiolocks import LockError, current_lease
+from aiolocks.jobs.job import Job
 from aiolocks.jobs.rule import warn_of_missing_sender
 from aiolocks.jobs.stamp import Stamp
+from aiolocks.locks import space_of
 from testbed.processes import until
 
 from ..helpers import Overlaps, held, is_free, names, take, waiting
@@ -85,6 +88,22 @@ async def test_a_job_sent_under_another_key_takes_both(make_app, locks, change, 
     await asyncio.gather(*map(new.result, handles))
     assert overlaps.most[None] == 1
     assert {key for key, _ in keys} == {new_key} and (new_key, 2) in keys
+
+
+@pytest.mark.parametrize("workers", ["b", "ba", "bab", "bca", "bcb"])
+def test_the_senders_key_stays_first_whichever_workers_see_the_job(locks, workers):
+    stamp = Stamp("id", "dispatch")
+    for version in "a" + workers:
+
+        async def body():
+            pass
+
+        rule = locks.without_overlapping(version, shared=True, ordered=True)
+        job = Job(space_of(locks), "job", rule(body))
+        ((_, keys),) = job.apply(stamp, partial(job.arguments, (), {}, 0))
+        stamp = Stamp.loads(stamp.dumps())
+    assert (keys.all, keys.current) == (sorted({"a", *workers}), [workers[-1]])
+    assert stamp.first_key("lock") == "a"
 
 
 async def test_a_key_is_rendered_once_by_the_sender(app, locks):

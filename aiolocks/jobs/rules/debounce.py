@@ -52,7 +52,7 @@ class Debounce(Rule):
                 space.layout.shard(key),
                 space.ttl,
                 job=ref,
-                former=key in keys.former,
+                former=key not in keys.current,
                 implied=True,
             )
             for key in keys.all

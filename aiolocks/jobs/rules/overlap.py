@@ -77,7 +77,7 @@ class Overlap(Rule):
                     self.when_busy.on_busy == "defer",
                     self.max_hold,
                     ref | JobRef(order_timeout=ms(self.order_timeout or 0)) if ordered else ref,
-                    former=key in keys.former,
+                    former=key not in keys.current,
                     alias="" if self.shared else key.removeprefix(f"{arguments().job}:"),
                 )
             )
