@@ -22,6 +22,8 @@ HOW_TO_SEND = (
 CONTEXT_PARAMETER = "ctx"  # ARQ's name for the first parameter, which the worker fills in
 
 _INJECTORS = ("taskiq_dependencies", "fastapi", "dishka")
+BARE_WORKER = "was run by a worker that has no lock middleware"
+
 _ARQ_CONTEXT = {"job_id", "job_try", "enqueue_time", "score", "redis"}
 _CRON_PREFIX = "cron:"
 _TASKIQ_RECEIVER = "taskiq.receiver.receiver"
@@ -78,7 +80,7 @@ def refuse_bare_worker(
     else:
         return
     name = wrapper.__name__.removesuffix(_TASKIQ_SUFFIX)
-    raise LockError(f"{name} was run by a worker that has no lock middleware: {fix}")
+    raise LockError(f"{name} {BARE_WORKER}: {fix}")
 
 
 def _is_arq_job(wrapper: Callable[..., Any], args: Sequence[Any]) -> bool:

@@ -4,8 +4,10 @@ from contextvars import Context
 
 import pytest
 
-from aiolocks import JobSkipped, LockUnavailable
+from aiolocks import JobSkipped, LockError, LockUnavailable
 from aiolocks.jobs.rule import warn_of_missing_sender
+from aiolocks.locks import space_of
+from aiolocks.store.replies import RETURNED
 from testbed.processes import until
 
 from ..conftest import Events
@@ -450,6 +452,30 @@ async def test_a_claim_whose_job_ran_without_the_middleware_is_taken_over(make_a
     first = await app.send(guarded, 1)
     await bare.start_worker()
     assert await app.result(first) == 1
+    await bare.stop_workers()
+    second = await app.send(guarded, 2)
+    await app.start_worker()
+    assert await app.result(second) == 2
+
+
+async def test_a_claim_is_taken_over_if_its_retry_was_refused_for_want_of_the_middleware(
+    make_app, locks
+):
+    app, bare = make_app(), make_app(middleware=False)
+
+    async def job(n: int):
+        return n
+
+    guarded = app.job(locks.unique("k"))(job)
+    bare.job(locks.unique("k"))(job)
+    first = await app.send(guarded, 1)
+    # As a worker does that picks the job up and hands it back.
+    store, key = space_of(locks).loop_state().store, "unique:job:k"
+    (holder,) = (await locks.inspect(key)).holders
+    await store.pass_claim(store.layout.shard(key), key, holder.token, "", RETURNED, None)
+    await bare.start_worker()
+    with pytest.raises(LockError, match="no lock middleware"):
+        await app.result(first)
     await bare.stop_workers()
     second = await app.send(guarded, 2)
     await app.start_worker()

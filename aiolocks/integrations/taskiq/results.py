@@ -5,8 +5,9 @@ import logging
 from taskiq import AsyncBroker, TaskiqMessage
 from taskiq.result_backends.dummy import DummyResultBackend
 
+from ...frameworks import BARE_WORKER
 from ...jobs.stamp import Stamp
-from ...store.replies import QUEUED, Rival
+from ...store.replies import QUEUED, RETURNED, Rival
 from .internals import failure
 from .messages import LABEL
 
@@ -24,20 +25,22 @@ class Results:
     async def has_finished(self, rival: Rival) -> bool:
         """Whether a worker without the middleware has run the task that has a claim."""
         backend, holder = self._broker.result_backend, rival.holder
-        # After a worker of ours has seen the task, a result may be that of a try before a retry.
-        if rival.owner != QUEUED or isinstance(backend, DummyResultBackend):
+        if rival.owner not in (QUEUED, RETURNED) or isinstance(backend, DummyResultBackend):
             return False
         try:
             if not await backend.is_result_ready(holder.job_id or ""):
                 return False
             if not self.can_be_read_twice:
-                return True
-            labels = (await backend.get_result(holder.job_id or "")).labels
+                return rival.owner == QUEUED
+            result = await backend.get_result(holder.job_id or "")
         except Exception as error:
             log.debug("could not look for the result of %r: %r", holder.job_id, error)
             return False
+        # After a worker of ours has seen the task, a result may be that of a try before a retry.
+        if rival.owner == RETURNED and BARE_WORKER not in str(result.error):
+            return False
         # Task ids can be chosen, so it may be the result of an earlier dispatch.
-        stamp = Stamp.loads(labels.get(LABEL))
+        stamp = Stamp.loads(result.labels.get(LABEL))
         return stamp is not None and stamp.dispatch == holder.token
 
     async def store_failure(self, message: TaskiqMessage, error: Exception) -> None:
