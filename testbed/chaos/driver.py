@@ -11,6 +11,10 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 
+from aiolocks import LockUnavailable
+from aiolocks.frameworks import BARE_WORKER
+from aiolocks.leases import operator
+from aiolocks.locks import space_of
 from aiolocks.store.layout import LOCK, Layout
 
 from ..apps import environment
@@ -263,18 +267,37 @@ class Run:
             with suppress(Exception):  # a stream broker looks for lost messages only on a new one
                 await self.app.send(self.app.nudge)
             await asyncio.sleep(0.5)
+            await self._tidy_after_bare_workers()
             quiet = 0 if await self._unfinished() or self._leftovers() else quiet + 1
         if quiet < 2:
             await self._dump_stacks(*WORKERS)
         for name in self._leftovers():
             self.app.record("left", id=name)
 
+    async def _tidy_after_bare_workers(self):
+        """The claim or place of a job that they refused stays until the next job for its key
+        clears it, and by now there is none. Only those jobs' are removed."""
+        locks, space = self.app.locks, space_of(self.app.locks)
+        refused = self._refused(self._records())
+        with suppress(LockUnavailable):
+            for lock in [each async for each in locks.scan()]:
+                for holder in lock.holders:
+                    if holder.job_id in refused:
+                        await locks.force_release(lock.key, token=holder.token)
+                line = [each.job_id async for each in operator.whole_line(space, lock.key)]
+                if line and refused.issuperset(line):
+                    await operator.skip(space, lock.key, every=True)
+
+    @staticmethod
+    def _refused(records):
+        return {each["id"] for each in records if BARE_WORKER in each.get("error", "")}
+
     def _leftovers(self):
         """A debounce key keeps, for a week, each dispatch whose end it cannot hear of: one whose
         send was cut short, or that a worker without the middleware refused."""
         records, unheard = self._records(), Counter()
         heard = {each["id"] for each in records if each["what"] == "accepted"}
-        heard -= {each["id"] for each in records if "no lock middleware" in each.get("error", "")}
+        heard -= self._refused(records)
         for job in records:
             if job["what"] == "sending" and job["debounced"] and job["id"] not in heard:
                 unheard[chaos_app.lock_name(job["kind"], job["version"], job["key"])] += 1
