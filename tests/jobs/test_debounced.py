@@ -33,7 +33,7 @@ async def test_fifty_edits_give_one_run_of_the_last(app, locks, events, caplog, 
 
 
 async def test_a_steady_stream_runs_again_and_again_and_never_backwards(app, locks):
-    runs, version = [], 0
+    runs, handles, version = [], [], 0
 
     @app.job(locks.debounced("k", quiet=0.3, max_delay=0.4))
     async def job(version: int):
@@ -41,9 +41,9 @@ async def test_a_steady_stream_runs_again_and_again_and_never_backwards(app, loc
 
     await app.start_worker()
     while len(runs) < 4:
-        last = await app.send(job, version := version + 1)
+        handles.append(await app.send(job, version := version + 1))
         await asyncio.sleep(0.005)
-    await app.result(last)
+    await outcomes(app, handles)
     assert runs == sorted(set(runs)) and runs[-1] == version and len(runs) < version / 3
 
 
