@@ -15,7 +15,7 @@ from .delivery import Delivery
 from .inbox import pointer_to
 from .rule import Wait, WhenBusy
 
-# How long a job that is next in line waits in its slot, while holders are being quick.
+# How long a job near the front of a line waits in its slot, while holders are being quick.
 LINGER = 0.1
 # The longest and the shortest that a job which can go nowhere waits before it tries again.
 LONGEST_PAUSE, SHORTEST_PAUSE = 1.0, 0.1
@@ -63,7 +63,9 @@ class Parking:
             self.announce(wait)
             await delivery.in_slot(acquisition.wait(monotonic() + self._time_left(policy)))
             return False
-        if waiter.busy.brief and waiter.busy.position <= waiter.request.limit:
+        if (
+            wanted := waiter.busy.wanted_ahead
+        ) and waiter.busy.position < wanted + waiter.request.limit:
             until = monotonic() + min(LINGER, self._time_left(policy))
             if await acquisition.wait(until) or self._time_left(policy) <= 0:
                 return False

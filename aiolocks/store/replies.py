@@ -20,7 +20,7 @@ class Busy(NamedTuple):
     as_of: int  # a number drawn with this reply: a grant with a lower fence came before it
     position: int
     due_in: float  # until the line needs a sweep
-    brief: bool  # the last holder was quick, so the next may be too
+    wanted_ahead: int  # holds are brief, so this many of the first in line will not wait long
     holder: Holder | None
     retry_after: float | None  # for a rate
 
@@ -127,9 +127,9 @@ def entry(reply: Any) -> int | Busy | Literal["dropped"] | None:
         return "dropped" if reply == "dropped" else int(reply)
     if not reply:
         return None
-    ticket, as_of, position, due, brief, first, ready = reply
+    ticket, as_of, position, due, wanted, first, ready = reply
     blocker = holder(first) if first else None
-    return Busy(ticket, int(as_of), position, due / 1000, brief, blocker, seconds(ready))
+    return Busy(ticket, int(as_of), position, due / 1000, wanted, blocker, seconds(ready))
 
 
 def holder(row: list[Any]) -> Holder:

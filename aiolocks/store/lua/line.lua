@@ -9,6 +9,8 @@ local calls, notices, waiters = need('calls'), need('notices'), need('waiters')
 local line = {}
 
 local TURN_MS = 2000
+-- A called job takes several round trips to come back, which may be as long as a few brief holds.
+local BRIEF_MS, WAY_BACK_MS, MOST_AHEAD = 50, 20, 3
 
 function line.call(lock, waiter)
   if waiter.queue and not waiter.called and not waiter.sending then
@@ -167,11 +169,29 @@ function line.admit(lock, asker)
   end
 end
 
--- While holds are brief, the next job travels back during the current one instead of after it.
+-- How many of the first in line should be present, since their wait will be short.
+function line.wanted_ahead(lock)
+  return lock.line.brief and (tonumber(lock.line.brief) or 1) or 0
+end
+
+function line.note_hold(lock, ms)
+  lock.line.brief = ms < BRIEF_MS and math.min(math.ceil(WAY_BACK_MS / (ms + 1)), MOST_AHEAD)
+end
+
+-- While holds are brief, the next jobs travel back during the current one instead of after it.
 function line.call_ahead(lock)
-  if lock.line and lock.line.brief and lock.holders[1] then
-    local waiter = line.first_in_line(lock)
-    if waiter and not waiter.token then
+  local first = lock.line and lock.line.brief and (lock.holders[1] or lock.line.turns[1])
+    and line.first_in_line(lock)
+  if not first then
+    return
+  elseif not first.token then
+    line.call(lock, first)
+  end
+  local lane = waiters.lane_key(lock, first.lane)
+  for _, id in ipairs(first.lane ~= waiters.HERE
+    and redis.call('ZRANGE', lane, 1, line.wanted_ahead(lock) - 1) or NONE) do
+    local waiter = waiters.read(lock, id)
+    if waiter and waiters.state(lock, waiter) == 'parked' then
       line.call(lock, waiter)
     end
   end

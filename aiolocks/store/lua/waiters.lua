@@ -12,7 +12,7 @@
 --   limits   job name -> the limit that it last came with
 --   due      its time in the index of due keys
 --   order    see order.lua
---   brief    whether the last hold was short
+--   brief    if the last hold was short, how many jobs to call ahead (true: one)
 --
 -- Every waiter has `id`, `lane`, `ticket` and `limit`, and a job also `job` and `job_id`. Its state
 -- follows from its other fields, and only the functions under "Transitions" change those:

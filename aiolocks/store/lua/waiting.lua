@@ -3,8 +3,6 @@
 local line, waiters = need('line'), need('waiters')
 local waiting = {}
 
-local BRIEF_MS = 50
-
 local function position(lock, waiter)
   local ahead, earlier = 0, '(' .. digits(waiter.ticket)
   for lane in pairs(lock.line.lanes) do
@@ -49,7 +47,7 @@ end
 
 -- The rest of locks.enter. Returns the new holder. Otherwise it returns nil, and then false if the
 -- caller has to ask again, or
---   { ticket, a fresh fence, position, ms until the line is due, whether holds are brief,
+--   { ticket, a fresh fence, position, ms until the line is due, line.wanted_ahead,
 --     the first holder or false, for a rate the ms until there should be room }
 function waiting.enter(lock, token, ttl, limit, presence, ticket, job)
   local waiter = arrive(lock, token, ttl, limit, math.max(presence, 1), ticket, job)
@@ -63,7 +61,7 @@ function waiting.enter(lock, token, ttl, limit, presence, ticket, job)
   local ahead = position(lock, waiter)
   local busy = {
     digits(waiter.ticket), digits(next_number()), ahead, math.min(due - NOW, ttl),
-    lock.line.brief or false, first and describe(first) or false,
+    line.wanted_ahead(lock), first and describe(first) or false,
     lock.rate and need('rates').ready_at(lock, limit, ahead, true) - NOW or false,
   }
   if presence == 0 then
@@ -89,7 +87,7 @@ function waiting.leave(lock, token, holder, id, back_in)
   end
   line.admit(lock)
   if holder then
-    lock.line.brief = age(holder) < BRIEF_MS
+    line.note_hold(lock, age(holder))
     line.call_ahead(lock)
   end
 end
