@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from math import inf
 from time import monotonic
 
+from ..store.failures import Failure
 from ..store.layout import RATE_NAME_PREFIX
 from ..store.store import Answer
 from .hold import Hold
@@ -122,9 +123,11 @@ class Acquisition:
             raise
         return self.begin(monotonic() - began)
 
-    def _take(self, hold: Hold | None) -> bool:
+    def _take(self, hold: Hold | Failure | None) -> bool:
         if hold is None:
             return False
+        if isinstance(hold, Failure):
+            raise hold.error(self.blocked.request.key)
         self._holds[hold.request], self.waiter = hold, None
         return True
 

@@ -51,12 +51,6 @@ class Waiter:
         loop_state.waiters[self.token] = self
         loop_state.store.link.subscriber.start()
 
-    async def enter(self) -> Hold | None:
-        """Try the lock, and otherwise take or keep a place in line."""
-        if isinstance(outcome := await self._ask(), Failure):
-            raise outcome.error(self.request.key)
-        return outcome
-
     async def wait(self, until: float) -> Hold | None:
         """Stay in line, through any outage, until the lock is ours or the time is up."""
         request, failure = self.request, None
@@ -76,7 +70,7 @@ class Waiter:
                 async with asyncio.timeout(
                     None if granted or until == inf else until - monotonic() + 1
                 ):
-                    outcome = await self._ask()
+                    outcome = await self.enter()
             except TimeoutError:
                 message = f"{request.key!r}: Redis does not answer"
                 raise LockUnavailable(message, request.key) from None
@@ -109,7 +103,8 @@ class Waiter:
     def refusal(self, waited: float) -> LockBusy:
         return self.request.refusal(self.busy, waited)
 
-    async def _ask(self) -> Hold | Failure | None:
+    async def enter(self) -> Hold | Failure | None:
+        """Try the lock, and otherwise take or keep a place in line."""
         request, store, was_slow = self.request, self._loop_state.store, False
         while True:
             self._news = "nothing"
