@@ -15,6 +15,7 @@ from .request import Request
 from .space import LockSpace
 
 RETRY_PAUSE = 0.1
+FAR_BACK = 100
 
 # What has been heard since the last `enter` was sent.
 News = Literal["nothing", "granted", "ask again"]
@@ -32,7 +33,7 @@ class Waiter:
 
     busy: Busy  # set once `enter` has returned None
     _news: News
-    _sent: float  # when the last `enter` was
+    _sent: float  # when the last `enter` or heartbeat was
     _fence: int  # of the grant that is news
 
     def __init__(self, space: LockSpace, request: Request, ticket: str) -> None:
@@ -70,7 +71,7 @@ class Waiter:
                 async with asyncio.timeout(
                     None if granted or until == inf else until - monotonic() + 1
                 ):
-                    outcome = await self.enter()
+                    outcome = await (self._stay() if self._is_far_back() else self.enter())
             except TimeoutError:
                 message = f"{request.key!r}: Redis does not answer"
                 raise LockUnavailable(message, request.key) from None
@@ -129,6 +130,19 @@ class Waiter:
                 raise DroppedFromLine(request.key)
             elif reply is not None:
                 return reply
+
+    def _is_far_back(self) -> bool:
+        quiet = self._news == "nothing" and self.request.renewed and not self.request.ordered
+        return quiet and self.busy.position > FAR_BACK
+
+    async def _stay(self) -> Hold | Failure | None:
+        """A cheap heartbeat. With `enter`, those of a long line would crowd out its hand-offs."""
+        request, sent = self.request, monotonic()
+        place = (request.shard, request.key, self.token, request.waiter_id or self.token)
+        if await self._loop_state.store.stay(*place, self._presence) is not True:
+            return await self.enter()
+        self._sent = sent
+        return None
 
     def _hold(self, fence: int) -> Hold:
         request, loop_state = self.request, self._loop_state

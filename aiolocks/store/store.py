@@ -109,6 +109,11 @@ class Store:
         more = (ticket or False, job or False) if ticket or job else ()
         return self._submit(operation + more, replies.entry)
 
+    def stay(
+        self, shard: str, key: str, token: str, waiter_id: str, presence: float
+    ) -> Answer[bool]:
+        return self._submit(("waiting.stay", shard, key, token, waiter_id, ms(presence)))
+
     def renew(self, shard: str, key: str, token: str, ttl: float, exactly: bool) -> Answer[bool]:
         return self._submit(("locks.renew", shard, key, token, ms(ttl), exactly))
 

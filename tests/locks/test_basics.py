@@ -9,6 +9,7 @@ import pytest
 
 import aiolocks
 from aiolocks import LockBusy, LockError, LockLost, LockReentry, current_lease
+from aiolocks.leases.waiter import FAR_BACK
 from testbed.processes import python, until
 from testbed.servers import leftovers
 
@@ -300,3 +301,26 @@ async def test_fences_only_rise(locks, server):
 async def test_awaiting_a_lock_says_what_to_write(locks):
     with pytest.raises(TypeError, match="async with"):
         await locks.lock("k")
+
+
+async def test_those_far_back_in_a_line_keep_their_places_through_many_ttls(locks, other, server):
+    order, count = [], FAR_BACK + 30
+
+    async def wait_in_line(n):
+        async with other.lock("k", ttl=1.5):
+            order.append(n)
+
+    async with locks.lock("k"):
+        tasks = [asyncio.create_task(wait_in_line(n)) for n in range(count)]
+        await waiting(locks, "k", count)
+        fence, (name,) = current_lease().fence, server.client.keys("*waiters:k")
+
+        def first_deadline():
+            script = "return cmsgpack.unpack(redis.call('HGET', KEYS[1], ARGV[1])).deadline"
+            return min(
+                server.client.eval(script, 1, name, id_) for id_ in server.client.hkeys(name)
+            )
+
+        await until(lambda: first_deadline() > fence / 1000 + 3500, every=0.3)
+    await asyncio.gather(*tasks)
+    assert order == list(range(count))

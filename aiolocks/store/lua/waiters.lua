@@ -20,7 +20,7 @@
 --   state    is                                          fields                    reached by
 --   sending  an ordered job that is being sent           sending (a deadline)      reserve
 --   queued   an ordered job on its way, or between tries                           confirm, requeue, unpark
---   present  a task that waits, and can be granted       token, deadline, ttl      arrive
+--   present  a task that waits, and can be granted       token, deadline, ttl      arrive, stay
 --   parked   a job that has left its worker slot         queue, message or note    park, depart
 --   called   an absent job that has been sent for        called                    mark_called
 --   running  an ordered job that holds the lock          holder (its token)        start
@@ -202,6 +202,11 @@ function waiters.arrive(lock, waiter, token, ttl, limit, presence, job)
     lock.line.limits = lock.line.limits or {}
     lock.line.limits[job.name] = limit
   end
+  save(lock, waiter)
+end
+
+function waiters.stay(lock, waiter, deadline)
+  waiter.deadline = deadline
   save(lock, waiter)
 end
 

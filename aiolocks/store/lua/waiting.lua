@@ -72,6 +72,18 @@ function waiting.enter(lock, token, ttl, limit, presence, ticket, job)
   return nil, busy
 end
 
+-- Keeps a waiter present for `presence` ms more. Returns false if it no longer waits.
+function waiting.stay(shard, key, token, id, presence)
+  local lock = open_record(shard, LOCK, key)
+  local waiter = waiters.read(lock, id)
+  if not waiter or waiter.token ~= token then
+    return false
+  end
+  waiters.stay(lock, waiter, NOW + presence)
+  line.admit(lock)
+  return true
+end
+
 -- The rest of locks.release. `holder` is what the token held, if anything.
 function waiting.leave(lock, token, holder, id, back_in)
   local waiter = (not holder or holder.place) and waiters.read(lock, id)
