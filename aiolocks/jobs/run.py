@@ -199,7 +199,7 @@ class Run:
         for hold in self._holds:
             if not hold.ended:
                 answers.append(answer := hold.let_go(back_in))
-                answer.add_done_callback(hold.settle_by)
+                answer.add_done_callback(hold.settle)
         if self._acquisition is not None:
             answers += self._acquisition.leave(back_in)
         self.permits.clear()

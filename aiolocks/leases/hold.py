@@ -27,7 +27,7 @@ _WHY = {
 class Hold:
     __slots__ = (
         *("space", "request", "key", "token", "fence", "since", "expires", "state", "loss"),
-        *("renewal", "_cause", "_reports", "_on_loss", "_ended_at"),
+        *("renewal", "_cause", "_reports", "on_loss", "_ended_at"),
     )
 
     def __init__(
@@ -52,7 +52,7 @@ class Hold:
         self.renewal: Renewal | None = None
         self._cause = ""
         self._reports = False
-        self._on_loss: Callable[[Hold], None] | None = None
+        self.on_loss: Callable[[Hold], None] | None = None
 
     @property
     def ended(self) -> bool:
@@ -61,10 +61,6 @@ class Hold:
     @property
     def lost(self) -> bool:
         return self.loss is not None or (self.state != "ended" and monotonic() >= self.expires)
-
-    @property
-    def watched(self) -> bool:
-        return self._on_loss is not None
 
     def error(self) -> LockLost:
         holder = f"token {self.token} (fence {self.fence})"
@@ -77,9 +73,6 @@ class Hold:
         listeners = self.space.listeners
         if listeners.by_name["acquired"] and not self.request.silent and waited is not None:
             listeners.emit(Acquired(self.key, *self._names(), self.fence, waited))
-
-    def watch(self, on_loss: "Callable[[Hold], None] | None") -> None:
-        self._on_loss = on_loss
 
     def keep_alive(self, loop_state: LoopState, confirmed: float) -> None:
         """`confirmed` is when the request was sent that Redis last answered with a full `ttl`."""
@@ -114,8 +107,8 @@ class Hold:
             self.stop_renewing()
             self._cause = cause
             self._report(reason)
-            if self._on_loss is not None:
-                self._on_loss(self)
+            if self.on_loss is not None:
+                self.on_loss(self)
 
     def disown(self) -> None:
         """End it here without a release: that is up to another process, or it is a rate's."""
@@ -123,7 +116,7 @@ class Hold:
         self.state = "ended"
 
     def let_go(self, back_in: float | None = None) -> Answer[bool]:
-        """Queue the release. Its answer, or None for want of one, goes to `settle`.
+        """Queue the release. Its answer goes to `settle`.
 
         An ordered job that will be `back_in` so many seconds keeps its place.
         """
@@ -140,10 +133,11 @@ class Hold:
         self.disown()
         self.request.keep_room(self.space.loop_state().store, self.token, seconds)
 
-    def settle(self, was_held: bool | Failure | None) -> None:
-        """Report how the hold ended."""
+    def settle(self, release: Answer[bool]) -> None:
+        """Report how the hold ended, even if its release has no answer."""
         if self.loss is not None:
             return
+        was_held = release.result() if release.done() and not release.cancelled() else None
         if was_held is not True:
             if self._ended_at >= self.expires:
                 return self._report("expired")
@@ -156,9 +150,6 @@ class Hold:
         if self._reports and self.space.listeners.by_name["released"]:
             held = self._ended_at - self.since
             self.space.listeners.emit(Released(self.key, *self._names(), self.fence, held))
-
-    def settle_by(self, answer: Answer[bool]) -> None:
-        self.settle(answer.result() if answer.done() and not answer.cancelled() else None)
 
     async def release(self) -> bool:
         """Whether Redis freed a lock that was held to the end."""
@@ -182,17 +173,22 @@ class Hold:
 
 async def release(holds: Sequence[Hold]) -> bool:
     """Whether Redis freed them all, and all were held to the end. Raises if it refuses to."""
-    leaving = [(hold, hold.let_go()) for hold in holds if hold.state != "ended"]
-    freed, refusal = len(leaving) == len(holds), None
+    leaving, freed, refusal = [], True, None
+    for hold in holds:
+        if hold.state == "ended":
+            freed = False
+        else:
+            leaving.append((hold, hold.let_go()))
     try:
         for hold, answer in leaving:
-            outcome = await answer
-            if isinstance(outcome, Failure) and outcome.own:
-                refusal = outcome.error(hold.key)
-            freed = freed and outcome is True
+            if (outcome := await answer) is not True:
+                freed = False
+                if isinstance(outcome, Failure) and outcome.own:
+                    refusal = outcome.error(hold.key)
     finally:
         for hold, answer in leaving:
-            hold.settle_by(answer)
+            hold.settle(answer)
+            freed = freed and hold.loss is None
     if refusal is not None:
         raise refusal
-    return freed and not any(hold.loss for hold in holds)
+    return freed

@@ -65,7 +65,7 @@ class Lease:
         hold, task = self._hold, running_task()
         outer = current_scope()
         refuse_reentry(outer, hold.space, hold.key, task)
-        if hold.watched:
+        if hold.on_loss is not None:
             raise RuntimeError(f"the lease on {hold.key!r} is already in an `async with` block")
         sent = monotonic()
         try:

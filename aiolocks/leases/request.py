@@ -46,13 +46,15 @@ class Request:
         )
 
     def enter(self, store: Store, token: str, presence: float, ticket: str) -> Answer[Entry]:
-        terms = (self.ttl, self.limit, presence, ticket, self.job)
-        return store.enter(self.shard, self.key, token, *terms)
+        return store.enter(
+            self.shard, self.key, token, self.ttl, self.limit, presence, ticket, self.job
+        )
 
     def leave(
         self, store: Store, token: str, back_in: float | None, time_left: float
     ) -> Answer[bool]:
-        return store.release(self.shard, self.key, token, self.waiter_id, back_in, time_left)
+        waiter_id = self.waiter_id if self.job else ""
+        return store.release(self.shard, self.key, token, waiter_id, back_in, time_left)
 
     def keep_room(self, store: Store, token: str, seconds: float) -> None:
         store.keep_room(self.shard, self.key, token, self.waiter_id, seconds)

@@ -60,13 +60,13 @@ class TaskScope(Scope):
             self._tasks.append((maker, maker.cancelling()))
         self._cancelled: tuple[Task, int] | None = None
         for hold in holds:
-            hold.watch(self._cancel)
+            hold.on_loss = self._cancel
         innermost.set(self)
 
     def was_stopped(self, error: BaseException | None) -> bool:
         """Stop watching. True if the code ended by our cancellation and nobody else's."""
         for hold in self.holds:
-            hold.watch(None)
+            hold.on_loss = None
         if self._cancelled is None:
             return False
         task, cancelling = self._cancelled
@@ -143,6 +143,6 @@ async def leave(scope: TaskScope, error: BaseException | None) -> None:
                     await briefly(asyncio.gather(*[answer for _, answer in leaving]))
             finally:
                 for hold, answer in leaving:
-                    hold.settle_by(answer)
+                    hold.settle(answer)
     if (lost := scope.lost) is not None and (error is None or stopped):
         raise lost.error() from None

@@ -4,6 +4,7 @@ Each method queues its operation at once, and returns a future of the result or 
 """
 
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import lru_cache
 from itertools import count
 from math import ceil
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
@@ -52,6 +53,7 @@ class Client(Recipient, Protocol):
     def catch_up(self) -> None: ...
 
 
+@lru_cache(maxsize=64)  # nearly all are the same few
 def ms(seconds: float) -> int:
     """Any duration, even one that a job or a broker made up, as one that Redis takes."""
     return ceil(min(seconds, LONGEST) * 1000) if seconds > 0 else 0
@@ -106,8 +108,9 @@ class Store:
     ) -> Answer[Entry]:
         """The fence, where the waiter stands, or None if it has to ask again."""
         operation = ("locks.enter", shard, key, token, ms(ttl), limit, ms(presence))
-        more = (ticket or False, job or False) if ticket or job else ()
-        return self._submit(operation + more, replies.entry)
+        if ticket or job:
+            return self._submit((*operation, ticket or False, job or False), replies.entry)
+        return self._submit(operation, replies.entry)
 
     def stay(
         self, shard: str, key: str, token: str, waiter_id: str, presence: float
