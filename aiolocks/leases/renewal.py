@@ -39,7 +39,7 @@ class Renewal:
         self.stop_at = inf if max_hold is None else hold.since + max_hold
         self._hold = hold
         # A long lease needs no renewal for a while, but a loss should be noticed as soon as usual.
-        self._usual_ttl = usual_ttl = ttl if ttl < usual_ttl else usual_ttl
+        self._usual_ttl = usual_ttl = min(ttl, usual_ttl)
         self.due = due = renewal_time(sent, usual_ttl)
         self._check_at: float | None = due  # None while a renewal is on its way
         if max_hold is None and ttl >= _SHORT_TTL:  # nothing else can come first
