@@ -16,7 +16,7 @@ T = TypeVar("T")
 def seconds(name: str, value: Duration, *, zero_ok: bool = False) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    elif isinstance(value, bool) or not isinstance(value, int | float):
+    elif isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be seconds or a timedelta, not {value!r}")
     if not (0 < value <= LONGEST or (zero_ok and value == 0)):
         least = "zero or more" if zero_ok else "more than zero"
@@ -29,7 +29,7 @@ def optional_seconds(name: str, value: Duration | None, *, zero_ok: bool = False
 
 
 def count(name: str, value: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, not {reprlib.repr(value)}")
     if not 1 <= (number := int(value)) <= most:
         raise ValueError(f"{name} must be from 1 to {most}: got {reprlib.repr(number)}")

@@ -13,6 +13,13 @@ local rates = {}
 
 local PAGE, MOST_PAGES, MOST_TURNS = 200, 10, 200
 
+-- Printing a number is slow, and a permit names the same few a dozen times.
+local printed = {}
+local function text(number)
+  printed[number] = printed[number] or digits(number)
+  return printed[number]
+end
+
 local function open_rate(shard, key)
   local lock = open_record(shard, LOCK, key)
   lock.rate = lock.rate or { windows = {} }
@@ -20,7 +27,7 @@ local function open_rate(shard, key)
 end
 
 local function log_key(lock, per)
-  return lock.shard .. 'log:' .. digits(per) .. ':' .. lock.key
+  return lock.shard .. 'log:' .. text(per) .. ':' .. lock.key
 end
 
 local function cost_of(entry)
@@ -29,15 +36,15 @@ end
 
 -- The window, less the entries that have left it. It stops at `enough`, after one page a batch.
 local function window_of(lock, per, enough)
-  local window = lock.rate.windows[digits(per)]
+  local window = lock.rate.windows[text(per)]
   if not window or window.ends <= NOW then
     window = { used = 0, ends = 0 }
-    lock.rate.windows[digits(per)] = window
+    lock.rate.windows[text(per)] = window
   end
   lock.pages = lock.pages or {}
   local pages = lock.pages[per] or 0
   while window.used > 0 and (pages == 0 or window.used > enough and pages < MOST_PAGES) do
-    local log, before = log_key(lock, per), digits(NOW_US - per * 1000)
+    local log, before = log_key(lock, per), text(NOW_US - per * 1000)
     local old = redis.call('ZRANGEBYSCORE', log, '-inf', before, 'LIMIT', 0, PAGE)
     pages = #old < PAGE and math.huge or pages + 1
     if old[1] then
@@ -132,11 +139,11 @@ function rates.charge(lock, token, demand)
     if window.used == 0 then -- in its last millisecond the log may outlive what `used` knew of it
       write('DEL', log)
     end
-    if write('ZADD', log, digits(NOW_US), digits(cost) .. ':' .. token) == 1 then
+    if write('ZADD', log, text(NOW_US), text(cost) .. ':' .. token) == 1 then
       window.used = window.used + cost
     end
     window.limit, window.ends = limit, NOW + per + 1
-    write('PEXPIRE', log, digits(per + 1))
+    write('PEXPIRE', log, text(per + 1))
   end
   lock.changed, lock.charged = true, token
 end
@@ -156,7 +163,7 @@ local function refund(lock, token, demand)
   local refunded = false
   for _, each in ipairs(demand) do
     local window = window_of(lock, each[1], math.huge)
-    if write('ZREM', log_key(lock, each[1]), digits(each[3]) .. ':' .. token) == 1 then
+    if write('ZREM', log_key(lock, each[1]), text(each[3]) .. ':' .. token) == 1 then
       window.used, lock.changed, refunded = math.max(window.used - each[3], 0), true, true
     end
   end
@@ -168,7 +175,7 @@ local function count_charges(lock, token, demand)
   local count = 0
   for _, each in ipairs(demand) do
     -- As ZSCORE, which the least ACL does not allow.
-    local at = write('ZADD', log_key(lock, each[1]), 'XX', 'INCR', 0, digits(each[3]) .. ':' .. token)
+    local at = write('ZADD', log_key(lock, each[1]), 'XX', 'INCR', 0, text(each[3]) .. ':' .. token)
     count = count + (at and tonumber(at) > NOW_US - each[1] * 1000 and 1 or 0)
   end
   return count
