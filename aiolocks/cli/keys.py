@@ -9,7 +9,17 @@ from ..leases import operator
 from ..locks import Locks, space_of
 from ..snapshot import Holder, Snapshot
 from .standstill import explain
-from .text import HEADINGS, command, complain, duration, holder_rows, safe, table, usage
+from .text import (
+    HEADINGS,
+    command,
+    complain,
+    duration,
+    holder_rows,
+    out_of_line,
+    safe,
+    table,
+    usage,
+)
 
 LINE_SHOWN = 50
 
@@ -42,7 +52,8 @@ async def list_keys(locks: Locks, args: Namespace) -> int:
     elif found:
         print("\n".join(table([HEADINGS, *(row for each in found for row in holder_rows(each))])))
     else:
-        complain(f"no lock or claim matches {args.pattern!r} in the namespace {args.namespace!r}")
+        where = f"in the namespace {args.namespace!r}"
+        complain(f"no lock, claim or rate matches {args.pattern!r} {where}")
     return 0
 
 
@@ -50,10 +61,11 @@ async def show(locks: Locks, args: Namespace) -> int:
     snapshot = await locks.inspect(args.key)
     line = await operator.line(space := space_of(locks), args.key, LINE_SHOWN)
     standstill, line = await explain(space, args.key, line), line[:LINE_SHOWN]
+    outside = await operator.count_out_of_line(space, args.key)
     if args.json:
         waiters = [{name: getattr(each, name) for name in _WAITER_FIELDS} for each in line]
         details = {"line": waiters, "standstill": standstill and standstill._asdict()}
-        print(json.dumps(_as_object(snapshot) | details))
+        print(json.dumps(_as_object(snapshot) | details | {"out_of_line": outside}))
         return 0
     if not (snapshot.in_use or snapshot.waiting):
         print(safe(f"{args.key}: no lock, claim, rate or line has this name (see `aiolocks list`)"))
@@ -70,8 +82,10 @@ async def show(locks: Locks, args: Namespace) -> int:
         rows = [(place, *each[:5], duration(each.waited)) for place, each in enumerate(line, 1)]
         headings = ("PLACE", "STATE", "LAST SEEN IN", "JOB", "JOB ID", "QUEUE", "WAITED")
         print("", *table([headings, *rows]), sep="\n")
-    if snapshot.waiting > len(line):
-        print(f"and {snapshot.waiting - len(line)} more")
+    if line and (more := snapshot.waiting - outside - len(line)) > 0:
+        print(f"and {more} more")
+    if outside:
+        print("", out_of_line(outside), sep="\n")
     if standstill is not None:
         print("", safe(f"It stands still: {standstill.text}"), standstill.remedy, sep="\n")
         print(f"  {standstill.command}")
@@ -79,7 +93,7 @@ async def show(locks: Locks, args: Namespace) -> int:
 
 
 async def release(locks: Locks, args: Namespace) -> int:
-    removed = await operator.force_release(space_of(locks), args.key, args.token)
+    removed = await operator.force_release(space := space_of(locks), args.key, args.token)
     for holder in removed.holders:
         print(safe(f"released {args.key}, held by {holder} for {duration(holder.age)}"))
     if state := usage(removed):
@@ -87,9 +101,11 @@ async def release(locks: Locks, args: Namespace) -> int:
     if not removed.in_use:
         by = " by that token" if args.token else ""
         hint = " (see `aiolocks list`)"
-        if removed.waiting and not args.token:
+        if not args.token and await operator.to_skip(space, args.key, every=False):
             hint = f", but {removed.waiting} wait for it. To pass over the first: "
-            hint += command(space_of(locks), "skip", args.key)
+            hint += command(space, "skip", args.key)
+        elif not args.token and (outside := await operator.count_out_of_line(space, args.key)):
+            hint = f". {out_of_line(outside)}"
         complain(f"{args.key!r} is not held{by}{hint}")
     return 0 if removed.in_use else 1
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..leases import operator
 from ..locks import Locks, space_of
 from ..store.replies import InLine
-from .text import complain, duration, safe, table
+from .text import complain, duration, out_of_line, safe, table
 
 JOBS_NAMED = 20
 
@@ -51,15 +51,18 @@ async def list_queues(locks: Locks, args: Namespace) -> int:
 
 
 async def skip(locks: Locks, args: Namespace) -> int:
-    jobs = await operator.skip(space_of(locks), args.key, args.all)
+    outside = await operator.count_out_of_line(space := space_of(locks), args.key)
+    jobs = await operator.skip(space, args.key, args.all)
     nothing = f"no absent job holds up the line for {args.key!r}"
-    return _report("passed over", jobs, "Each still runs if it turns up.", nothing)
+    return _report("passed over", jobs, "Each still runs if it turns up.", nothing, outside)
 
 
 async def drop(locks: Locks, args: Namespace) -> int:
-    jobs = await operator.drop(space_of(locks), args.key, args.job)
-    nothing = f"no {'job' if args.job is None else f'job {args.job!r}'} waits for {args.key!r}"
-    return _report("dropped", jobs, "A worker ends each as skipped.", nothing)
+    outside = await operator.count_out_of_line(space := space_of(locks), args.key)
+    jobs = await operator.drop(space, args.key, args.job)
+    which = "job" if args.job is None else f"job {args.job!r}"
+    nothing = f"no {which} is in the line for {args.key!r}"
+    return _report("dropped", jobs, "A worker ends each as skipped.", nothing, outside)
 
 
 async def requeue(locks: Locks, args: Namespace) -> int:
@@ -85,11 +88,13 @@ async def requeue(locks: Locks, args: Namespace) -> int:
     return 0
 
 
-def _report(verb: str, jobs: list[InLine], consequence: str, nothing: str) -> int:
-    if not jobs:
-        complain(f"{nothing} (see `aiolocks show`)")
-        return 1
+def _report(verb: str, jobs: list[InLine], consequence: str, nothing: str, outside: int) -> int:
     for each in jobs[:JOBS_NAMED]:
         print(safe(f"{verb} {each.job}, job {each.job_id}"))
-    print(f"{len(jobs)} {verb}. {consequence}")
-    return 0
+    if jobs:
+        print(f"{len(jobs)} {verb}. {consequence}")
+    else:
+        complain(f"{nothing} (see `aiolocks show`)")
+    if outside:
+        complain(out_of_line(outside))
+    return 0 if jobs else 1

@@ -60,6 +60,15 @@ def usage(snapshot: Snapshot) -> str:
     )
 
 
+def out_of_line(count: int) -> str:
+    """Of debounced jobs. Empty if there are none."""
+    subject = "job stands" if count == 1 else "jobs stand"
+    return bool(count) * (
+        f"{count} debounced {subject} in no line, waiting for a worker or for the key to go quiet, "
+        "and cannot be skipped or dropped."
+    )
+
+
 def command(space: LockSpace, name: str, key: str, *options: str) -> str:
     """One that can be pasted into bash. The URL may have a password, so it is left out."""
     words = ["aiolocks", name, *options]

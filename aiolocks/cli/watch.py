@@ -59,9 +59,9 @@ async def watch(locks: Locks, args: Namespace) -> int:
 
 
 def _frame(found: list[Snapshot], before: dict[str, int]) -> list[str]:
-    found = sorted(found, key=lambda each: (-each.waiting, each.key))
-    if not found or not found[0].waiting:
-        return ["Nobody is waiting for a lock."]
+    found = sorted((e for e in found if e.waiting), key=lambda each: (-each.waiting, each.key))
+    if not found:
+        return ["Nobody is waiting for a lock, a rate or a debounce."]
     rows: list[tuple[object, ...]] = [("WAITING", "", "CHANGE", "KEY", "HELD FOR", "BY")]
     key_width = max(shutil.get_terminal_size().columns - 68, 20)
     for each in found[: shutil.get_terminal_size().lines]:

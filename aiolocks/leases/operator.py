@@ -27,7 +27,8 @@ PAGE = 200
 
 # The Redis keys to scan for, and the kind of thing that each stands for.
 _EVERYTHING = ((CLAIM, CLAIM), (DEBOUNCE, LOCK), (LOCK, LOCK), (RATES + LOCK, RATES))
-_CONTENDED = ((WAITERS, LOCK), (RATES + WAITERS, RATES))
+_LINES = ((WAITERS, LOCK), (RATES + WAITERS, RATES))
+_CONTENDED = ((DEBOUNCE, LOCK), *_LINES)
 
 
 async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
@@ -57,7 +58,7 @@ async def scan(
 
 
 async def contended_keys(space: LockSpace) -> AsyncIterator[str]:
-    for found_by, _ in _CONTENDED:
+    for found_by, _ in _LINES:
         async for keys in space.loop_state().store.scan_keys(found_by, "*"):
             for key in keys:
                 yield key
@@ -89,8 +90,21 @@ async def whole_line(space: LockSpace, key: str) -> AsyncIterator[InLine]:
             return
 
 
+async def count_out_of_line(space: LockSpace, key: str) -> int:
+    """Debounced jobs count as waiting from when they are sent, but line up only behind a run."""
+    if not key.startswith(DEBOUNCE):
+        return 0
+    waiting = (await _look(space, key, LOCK)).waiting
+    return max(waiting - sum([1 async for _ in whole_line(space, key)]), 0)
+
+
 async def skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
-    """Passes over the absent job at the head, and with `every` all others that nobody has.
+    chosen = await to_skip(space, key, every)
+    return await _take_out(space, key, space.loop_state().store.skip, chosen)
+
+
+async def to_skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
+    """The absent job at the head, and with `every` all others that nobody has.
 
     A job that is parked behind them is left in its place: it will come when it is called.
     """
@@ -98,10 +112,8 @@ async def skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
     absent = [each for each in rows if each.state != "present"]
     first = next((each for each in absent if each.turn), rows[0] if rows else None)
     if every:
-        chosen = [each for each in absent if each.turn or not each.is_parked]
-    else:
-        chosen = [each for each in absent if each is first]
-    return await _take_out(space, key, space.loop_state().store.skip, chosen)
+        return [each for each in absent if each.turn or not each.is_parked]
+    return [each for each in absent if each is first]
 
 
 async def drop(space: LockSpace, key: str, job_id: str | None) -> list[InLine]:

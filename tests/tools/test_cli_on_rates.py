@@ -7,6 +7,7 @@ import pytest
 
 from aiolocks import JobSkipped
 from testbed.processes import until
+from testbed.scale import Crowd
 
 from ..helpers import held
 
@@ -99,3 +100,46 @@ async def test_a_debounced_job_that_waits_for_a_run_is_shown_and_can_be_dropped(
     await app.result(running)
     with pytest.raises(JobSkipped, match="dropped"):
         await app.result(later)
+
+
+async def test_the_commands_agree_on_a_job_that_waits_for_quiet(
+    cli, start, app, locks, events, server
+):
+    name, why = "debounce:reindex:7", "1 debounced job stands in no line"
+
+    @app.job(locks.debounced("{n}", quiet=600, max_delay=600))
+    async def reindex(n: int):
+        pytest.fail("ran before its key was quiet")
+
+    await app.start_worker()
+    await app.send(reindex, 7)
+    await events.wait("deferred")
+    _, shown = await cli("show", name)
+    assert "1 waiting" in shown and why in shown and "1 more" not in shown
+    found = json.loads((await cli("show", "--json", name))[1])
+    assert (found["waiting"], found["line"], found["out_of_line"]) == (1, [], 1)
+    for command in ("drop", "skip", "release"):
+        status, said = await cli(command, name)
+        assert status == 1 and why in said
+        assert "aiolocks skip" not in said and "no job waits" not in said
+    await start("watch").says(name)
+    await app.stop_workers()
+    server.client.flushall()
+
+
+async def test_drop_says_which_debounced_jobs_it_has_left(cli, locks, server):
+    crowd = Crowd(locks, "debounce:reindex:7")
+    await crowd.enter(600)
+    await crowd.park(0)
+    for dispatch in ("running", "job0", "sent", "sent too"):
+        await crowd.store.announce_debounce(crowd.shard, crowd.key, dispatch)
+    _, shown = await cli("show", crowd.key)
+    assert "3 waiting" in shown and "job0" in shown and "2 debounced jobs stand in no" in shown
+    status, said = await cli("drop", crowd.key)
+    assert status == 0 and "1 dropped" in said and "2 debounced jobs stand in no" in said
+    server.client.flushall()
+
+
+async def test_with_nothing_to_show_list_and_watch_name_rates_too(cli, start):
+    assert "no lock, claim or rate matches" in (await cli("list"))[1]
+    await start("watch").says("Nobody is waiting for a lock, a rate or a debounce.")
