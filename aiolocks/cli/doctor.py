@@ -136,12 +136,12 @@ async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
 
 
 async def _lines(space: LockSpace) -> AsyncIterator[Finding]:
-    keys = [key async for key in operator.contended_keys(space)]
-    lines = await asyncio.gather(*(operator.line(space, key, 1) for key in keys))
-    if any(each.turn == "open" for line in lines for each in line):
+    lines = await operator.all_lines(space)
+    fronts = await operator.fronts(space, lines, 1)
+    if any(each.turn == "open" for front in fronts.values() for each in front):
         await asyncio.sleep(TURN)  # to see whether those jobs come
-        lines = await asyncio.gather(*(operator.line(space, key, 1) for key in keys))
-    found = [await explain(space, key, line) for key, line in zip(keys, lines, strict=True)]
+        fronts = await operator.fronts(space, lines, 1)
+    found = [await explain(space, line, front) for line, front in fronts.items()]
     for each in sorted(filter(None, found)):
         text = f"{each.key!r} stands still: {each.text}"
         yield Finding(PROBLEM, "lines", text, each.remedy, each.command)

@@ -16,10 +16,11 @@ class Standstill(NamedTuple):
     command: str
 
 
-async def explain(space: LockSpace, key: str, line: list[InLine]) -> Standstill | None:
+async def explain(space: LockSpace, line: operator.Line, front: list[InLine]) -> Standstill | None:
     """None unless there has been room for a job in this line, and it has not come."""
-    if (job := next((each for each in line if each.turn == "missed"), None)) is None:
+    if (job := next((each for each in front if each.turn == "missed"), None)) is None:
         return None
+    key = line.key
     who, skip = f"job {job.job_id!r}", command(space, "skip", key)
     timeout = ""
     if job.overtaken_in is not None:
@@ -29,7 +30,13 @@ async def explain(space: LockSpace, key: str, line: list[InLine]) -> Standstill 
         return Standstill(key, "retry", text + timeout, "Wait, or let the others go first:", skip)
     served = job.queue and await queues.count_workers(space, job.queue)
     if job.process is None:
-        missing = sum([each.process is None async for each in operator.whole_line(space, key)])
+        missing = sum(
+            [
+                e.process is None
+                async for _, rows in operator.read_lines(space, [line])
+                for e in rows
+            ]
+        )
         text = (
             f"{who} was sent {duration(job.waited)} ago and never came to a worker that has the "
             f"middleware. That goes for {missing} in this line."

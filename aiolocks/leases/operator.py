@@ -1,9 +1,10 @@
 """Looking at other people's leases, and ending them."""
 
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import LockLost
 from ..snapshot import Snapshot
@@ -17,18 +18,25 @@ from ..store.layout import (
     RATES,
     WAITERS,
 )
+from ..store.pipe import BATCH_SIZE
 from ..store.replies import InLine, Inspection, RateInspection
 from ..store.store import Answer, result
 from .hold import Hold
 from .request import Request
 from .space import LockSpace
 
-PAGE = 200
+PAGE = 500  # waiters in one script call, during which Redis does nothing else
+LINES_AT_ONCE = 4 * BATCH_SIZE  # this event loop's own locks queue up behind them
 
 # The Redis keys to scan for, and the kind of thing that each stands for.
 _EVERYTHING = ((CLAIM, CLAIM), (DEBOUNCE, LOCK), (LOCK, LOCK), (RATES + LOCK, RATES))
 _LINES = ((WAITERS, LOCK), (RATES + WAITERS, RATES))
 _CONTENDED = ((DEBOUNCE, LOCK), *_LINES)
+
+
+class Line(NamedTuple):
+    shard: str
+    key: str
 
 
 async def inspect(space: LockSpace, key: str) -> tuple[str, Snapshot]:
@@ -57,37 +65,52 @@ async def scan(
                         shown.add(key)
 
 
-async def contended_keys(space: LockSpace) -> AsyncIterator[str]:
-    for found_by, _ in _LINES:
-        async for keys in space.loop_state().store.scan_keys(found_by, "*"):
-            for key in keys:
-                yield key
+async def all_lines(space: LockSpace) -> list[Line]:
+    store, layout = space.loop_state().store, space.layout
+    return [
+        Line(layout.rate_shard(key) if kind == RATES else layout.shard(key), key)
+        async for keys, kind in (
+            (keys, kind) for by, kind in _LINES async for keys in store.scan_keys(by, "*")
+        )
+        for key in keys
+    ]
 
 
-async def _shard_of_line(space: LockSpace, key: str) -> str:
+async def find_line(space: LockSpace, key: str) -> Line:
     is_rate = key.startswith(RATE_NAME_PREFIX) and _exists(await _look(space, key, RATES))
-    return space.layout.rate_shard(key) if is_rate else space.layout.shard(key)
+    return Line(space.layout.rate_shard(key) if is_rate else space.layout.shard(key), key)
 
 
-async def line(space: LockSpace, key: str, most: int, after: str = "") -> list[InLine]:
-    """The first `most` waiters of each lane whose tickets come `after` that one, in order."""
+async def fronts(space: LockSpace, lines: list[Line], most: int) -> dict[Line, list[InLine]]:
+    """The first `most` waiters of each lane of each line, in order."""
     store = space.loop_state().store
-    rows = await store.list_line(await _shard_of_line(space, key), key, most, after)
-    if isinstance(rows, Failure):
-        if rows.own:
-            return []  # a damaged key has its warning, and must not hide the others
-        raise rows.error(key)
-    return rows
+    answers = {line: store.list_line(*line, most) for line in lines}
+    return {line: await _rows(line, answer) for line, answer in answers.items()}
 
 
-async def whole_line(space: LockSpace, key: str) -> AsyncIterator[InLine]:
-    after = ""
-    while rows := (await line(space, key, PAGE, after))[:PAGE]:
-        for row in rows:
-            yield row
-        after = rows[-1].ticket
-        if len(rows) < PAGE:
-            return
+async def read_lines(
+    space: LockSpace, lines: Iterable[Line]
+) -> AsyncIterator[tuple[Line, list[InLine]]]:
+    """All their waiters, in pages. Lines are read side by side, and share a script call's PAGE."""
+    store, unread = space.loop_state().store, deque((line, "") for line in lines)
+    while unread:
+        wave = [unread.popleft() for _ in range(min(len(unread), LINES_AT_ONCE))]
+        most = PAGE // min(len(wave), BATCH_SIZE)
+        for line, answer in [(line, store.list_line(*line, most, after)) for line, after in wave]:
+            rows = (await _rows(line, answer))[:most]
+            if len(rows) == most:
+                unread.append((line, rows[-1].ticket))
+            yield line, rows
+
+
+async def _whole(space: LockSpace, line: Line) -> list[InLine]:
+    return [row async for _, rows in read_lines(space, [line]) for row in rows]
+
+
+async def _rows(line: Line, answer: Answer[list[InLine]]) -> list[InLine]:
+    if isinstance(outcome := await answer, Failure) and outcome.own:
+        return []  # a damaged key has its warning, and must not hide the others
+    return await result(answer, line.key)
 
 
 async def count_out_of_line(space: LockSpace, key: str) -> int:
@@ -95,7 +118,7 @@ async def count_out_of_line(space: LockSpace, key: str) -> int:
     if not key.startswith(DEBOUNCE):
         return 0
     waiting = (await _look(space, key, LOCK)).waiting
-    return max(waiting - sum([1 async for _ in whole_line(space, key)]), 0)
+    return max(waiting - len(await _whole(space, await find_line(space, key))), 0)
 
 
 async def skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
@@ -108,7 +131,8 @@ async def to_skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
 
     A job that is parked behind them is left in its place: it will come when it is called.
     """
-    rows = [each async for each in whole_line(space, key)] if every else await line(space, key, 1)
+    line = await find_line(space, key)
+    rows = await _whole(space, line) if every else (await fronts(space, [line], 1))[line]
     absent = [each for each in rows if each.state != "present"]
     first = next((each for each in absent if each.turn), rows[0] if rows else None)
     if every:
@@ -117,8 +141,8 @@ async def to_skip(space: LockSpace, key: str, every: bool) -> list[InLine]:
 
 
 async def drop(space: LockSpace, key: str, job_id: str | None) -> list[InLine]:
-    jobs = [each async for each in whole_line(space, key) if each.job_id is not None]
-    chosen = [each for each in jobs if job_id in (None, each.job_id)]
+    rows = await _whole(space, await find_line(space, key))
+    chosen = [each for each in rows if each.job_id is not None and job_id in (None, each.job_id)]
     return await _take_out(space, key, space.loop_state().store.drop, chosen)
 
 
@@ -126,8 +150,8 @@ async def _take_out(
     space: LockSpace, key: str, how: Callable[[str, str, str], Answer[bool]], rows: list[InLine]
 ) -> list[InLine]:
     # From the back, or each would get its turn, and be started, as the one before it went.
-    shard = await _shard_of_line(space, key)
-    answers = [how(shard, key, each.id) for each in reversed(rows)][::-1]
+    line = await find_line(space, key)
+    answers = [how(*line, each.id) for each in reversed(rows)][::-1]
     return [each for each, answer in zip(rows, answers, strict=True) if await result(answer, key)]
 
 

@@ -42,8 +42,8 @@ async def backlog(space: LockSpace) -> list[Backlog]:
     parked: Counter[str] = Counter()
     oldest: dict[str, float] = {}
     messages = Counter(await count_messages(space))
-    async for key in operator.contended_keys(space):
-        async for each in operator.whole_line(space, key):
+    async for _, rows in operator.read_lines(space, await operator.all_lines(space)):
+        for each in rows:
             if each.queue and each.is_parked:
                 parked[each.queue] += 1
                 oldest[each.queue] = max(oldest.get(each.queue, 0), each.waited)
