@@ -141,9 +141,9 @@ async def _lines(space: LockSpace) -> AsyncIterator[Finding]:
     if any(each.turn == "open" for front in fronts.values() for each in front):
         await asyncio.sleep(TURN)  # to see whether those jobs come
         fronts = await operator.fronts(space, lines, 1)
-    found = [await explain(space, line, front) for line, front in fronts.items()]
-    for each in sorted(filter(None, found)):
+    found = await explain(space, fronts)
+    for each in found:
         text = f"{each.key!r} stands still: {each.text}"
         yield Finding(PROBLEM, "lines", text, each.remedy, each.command)
-    if not any(found):
+    if not found:
         yield Finding(OK, "lines", "none stands still while it has room")

@@ -60,8 +60,8 @@ async def list_keys(locks: Locks, args: Namespace) -> int:
 async def show(locks: Locks, args: Namespace) -> int:
     snapshot = await locks.inspect(args.key)
     where = await operator.find_line(space := space_of(locks), args.key)
-    line = (await operator.fronts(space, [where], LINE_SHOWN))[where]
-    standstill, line = await explain(space, where, line), line[:LINE_SHOWN]
+    fronts = await operator.fronts(space, [where], LINE_SHOWN)
+    standstill, line = next(iter(await explain(space, fronts)), None), fronts[where][:LINE_SHOWN]
     outside = await operator.count_out_of_line(space, args.key)
     if args.json:
         waiters = [{name: getattr(each, name) for name in _WAITER_FIELDS} for each in line]

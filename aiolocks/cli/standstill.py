@@ -1,5 +1,6 @@
 """Why a line stands still, and what to type."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from ..leases import operator, queues
@@ -16,11 +17,26 @@ class Standstill(NamedTuple):
     command: str
 
 
-async def explain(space: LockSpace, line: operator.Line, front: list[InLine]) -> Standstill | None:
-    """None unless there has been room for a job in this line, and it has not come."""
-    if (job := next((each for each in front if each.turn == "missed"), None)) is None:
-        return None
-    key = line.key
+async def explain(space: LockSpace, fronts: dict[operator.Line, list[InLine]]) -> list[Standstill]:
+    """One for each line that has had room for a job, which has not come."""
+    late = {
+        line: job
+        for line, front in fronts.items()
+        if (job := next((each for each in front if each.turn == "missed"), None))
+    }
+    names = {job.queue for job in late.values() if job.queue}
+    served = {name for name in names if await queues.count_workers(space, name)}
+    missing: Counter[operator.Line] = Counter()
+    never_came = [line for line, job in late.items() if job.process is None]
+    async for line, rows in operator.read_lines(space, never_came):
+        missing[line] += sum(each.process is None for each in rows)
+    return sorted(
+        _explain(space, line.key, job, job.queue in served, missing[line])
+        for line, job in late.items()
+    )
+
+
+def _explain(space: LockSpace, key: str, job: InLine, served: bool, missing: int) -> Standstill:
     who, skip = f"job {job.job_id!r}", command(space, "skip", key)
     timeout = ""
     if job.overtaken_in is not None:
@@ -28,15 +44,7 @@ async def explain(space: LockSpace, line: operator.Line, front: list[InLine]) ->
     if job.retry_in:
         text = f"{who} keeps its place for a retry that is due in {duration(job.retry_in)}."
         return Standstill(key, "retry", text + timeout, "Wait, or let the others go first:", skip)
-    served = job.queue and await queues.count_workers(space, job.queue)
     if job.process is None:
-        missing = sum(
-            [
-                e.process is None
-                async for _, rows in operator.read_lines(space, [line])
-                for e in rows
-            ]
-        )
         text = (
             f"{who} was sent {duration(job.waited)} ago and never came to a worker that has the "
             f"middleware. That goes for {missing} in this line."

@@ -1,6 +1,7 @@
 """What looking at a great many keys costs the server, counted and not timed."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -35,3 +36,20 @@ async def test_the_backlog_of_many_lines_takes_few_calls(locks, server):
     server.do("CONFIG", "RESETSTAT")
     (found,) = await locks.backlog()
     assert found.parked == sum(lengths) and calls_of(server, "evalsha") < 50
+
+
+async def test_the_doctor_explains_many_standstills_in_few_calls(cli, locks, server):
+    async def send_jobs_that_never_come(n):
+        crowd = Crowd(locks, f"key:{n}")
+        for name in map(str, range(n % 20 + 1)):
+            job = {"id": name, "name": "job", "job_id": name, "queue": "q", "order_timeout": 60_000}
+            crowd.store.reserve(crowd.shard, crowd.key, job, 600)
+            await crowd.store.expect(crowd.shard, crowd.key, name, 0)
+
+    await in_waves(send_jobs_that_never_come, 400)
+    server.do("CONFIG", "RESETSTAT")
+    findings = json.loads((await cli("doctor", "--json"))[1])
+    texts = {each["command"].split()[-1]: each["text"] for each in findings if each["command"]}
+    assert all(f"goes for {n % 20 + 1} in this line" in texts[f"key:{n}"] for n in range(400))
+    assert calls_of(server, "evalsha") < 100
+    assert server.client.info()["total_connections_received"] < 30
