@@ -45,8 +45,9 @@ async def doctor(locks: Locks, args: Namespace) -> int:
         where = f"{server.address}: " if len(servers) > 1 else ""
         findings += [each._replace(text=where + each.text) for each in _examine(server)]
     try:
-        findings += [each async for each in _parked_jobs(space)]
-        findings += [each async for each in _lines(space)]
+        lines = await operator.all_lines(space)
+        findings += [each async for each in _parked_jobs(space, lines)]
+        findings += [each async for each in _lines(space, lines)]
     except LockUnavailable as error:
         findings.append(Finding(NOTE, "parked jobs", f"could not look: {error}"))
     if args.json:
@@ -119,8 +120,8 @@ async def _rehearse(space: LockSpace) -> bool:
     return isinstance(entry, Busy)
 
 
-async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
-    backlog = await queues.backlog(space)
+async def _parked_jobs(space: LockSpace, lines: list[operator.Line]) -> AsyncIterator[Finding]:
+    backlog = await queues.backlog_of(space, lines)
     for each in backlog:
         text = f"{each.parked} wait for the queue {each.queue}"
         if each.served:
@@ -135,8 +136,7 @@ async def _parked_jobs(space: LockSpace) -> AsyncIterator[Finding]:
         yield Finding(OK, "parked jobs", "there are none")
 
 
-async def _lines(space: LockSpace) -> AsyncIterator[Finding]:
-    lines = await operator.all_lines(space)
+async def _lines(space: LockSpace, lines: list[operator.Line]) -> AsyncIterator[Finding]:
     fronts = await operator.fronts(space, lines, 1)
     if any(each.turn == "open" for front in fronts.values() for each in front):
         await asyncio.sleep(TURN)  # to see whether those jobs come

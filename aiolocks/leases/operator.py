@@ -30,8 +30,7 @@ LINES_AT_ONCE = 4 * BATCH_SIZE  # this event loop's own locks queue up behind th
 
 # The Redis keys to scan for, and the kind of thing that each stands for.
 _EVERYTHING = ((CLAIM, CLAIM), (DEBOUNCE, LOCK), (LOCK, LOCK), (RATES + LOCK, RATES))
-_LINES = ((WAITERS, LOCK), (RATES + WAITERS, RATES))
-_CONTENDED = ((DEBOUNCE, LOCK), *_LINES)
+_CONTENDED = ((DEBOUNCE, LOCK), (WAITERS, LOCK), (RATES + WAITERS, RATES))
 
 
 class Line(NamedTuple):
@@ -65,14 +64,23 @@ async def scan(
                         shown.add(key)
 
 
-async def all_lines(space: LockSpace) -> list[Line]:
-    store, layout = space.loop_state().store, space.layout
+async def find_all(space: LockSpace, kind: str) -> list[tuple[str, str]]:
+    """Every name of that kind, after "" or RATES for its sort of shard.
+
+    Each scan reads the whole database, so one wide pattern does for both sorts.
+    """
     return [
-        Line(layout.rate_shard(key) if kind == RATES else layout.shard(key), key)
-        async for keys, kind in (
-            (keys, kind) for by, kind in _LINES async for keys in store.scan_keys(by, "*")
-        )
-        for key in keys
+        (sort, name.removeprefix(sort + kind))
+        async for names in space.loop_state().store.scan_keys("", f"*{kind}*")
+        for name in names
+        for sort in ("", RATES)
+        if name.startswith(sort + kind)
+    ]
+
+
+async def all_lines(space: LockSpace) -> list[Line]:
+    return [
+        Line(space.layout.shard(key) + sort, key) for sort, key in await find_all(space, WAITERS)
     ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from ..snapshot import Backlog
 from ..store import survey
-from ..store.layout import CALLS, RATES
+from ..store.layout import CALLS
 from ..store.store import result
 from . import operator
 from .space import LockSpace
@@ -16,8 +16,7 @@ PAGE = 500
 async def count_messages(space: LockSpace) -> dict[str, int]:
     """How many messages each queue has parked."""
     store, found = space.loop_state().store, {}
-    scans = [store.scan_keys(kind, "*") for kind in (CALLS, RATES + CALLS)]
-    for queue in {name for scan in scans async for names in scan for name in names}:
+    for queue in {name for _, name in await operator.find_all(space, CALLS)}:
         answers = [store.list_messages(shard, queue, 0, 1) for shard in space.layout.all_shards]
         found[queue] = sum([(await result(answer)).total for answer in answers])
     return found
@@ -39,10 +38,14 @@ async def read_messages(
 
 
 async def backlog(space: LockSpace) -> list[Backlog]:
+    return await backlog_of(space, await operator.all_lines(space))
+
+
+async def backlog_of(space: LockSpace, lines: list[operator.Line]) -> list[Backlog]:
     parked: Counter[str] = Counter()
     oldest: dict[str, float] = {}
     messages = Counter(await count_messages(space))
-    async for _, rows in operator.read_lines(space, await operator.all_lines(space)):
+    async for _, rows in operator.read_lines(space, lines):
         for each in rows:
             if each.queue and each.is_parked:
                 parked[each.queue] += 1

@@ -53,3 +53,14 @@ async def test_the_doctor_explains_many_standstills_in_few_calls(cli, locks, ser
     assert all(f"goes for {n % 20 + 1} in this line" in texts[f"key:{n}"] for n in range(400))
     assert calls_of(server, "evalsha") < 100
     assert server.client.info()["total_connections_received"] < 30
+
+
+async def test_the_backlog_scans_the_database_twice_and_is_not_misled_by_names(cli, locks, server):
+    for key in ("waiters:a", "rate:waiters:b", "calls:c", "rate:calls:d"):
+        await park(locks, key, 1)
+    server.do("CONFIG", "RESETSTAT")
+    assert [(each.queue, each.parked) for each in await locks.backlog()] == [("queue", 4)]
+    assert calls_of(server, "scan") == 2  # a database this small is one page
+    server.do("CONFIG", "RESETSTAT")
+    assert "4 wait for the queue queue" in (await cli("doctor"))[1]
+    assert calls_of(server, "scan") == 2
