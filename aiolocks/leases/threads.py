@@ -21,19 +21,43 @@ T = TypeVar("T")
 
 LOOK_EVERY = 0.05
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by pid, since a fork has none of the threads
-_tasks: set["asyncio.Task[None]"] = set()
+
+class _Background:
+    """The loop, and the errands that are under way on it. One timer looks at them all."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._looks: dict[asyncio.Task[None], Callable[[], None]] = {}
+        self._timer = Timer(self._look)
+
+    def watch(self, task: "asyncio.Task[None]", look: Callable[[], None]) -> None:
+        self._looks[task] = look
+        task.add_done_callback(self._looks.pop)
+        self._timer.fire_within(LOOK_EVERY)
+
+    def _look(self) -> None:
+        if self._looks:
+            self._timer.fire_within(LOOK_EVERY)
+        for look in self._looks.values():
+            look()
+
+
+_backgrounds: dict[int, _Background] = {}  # by pid, since a fork has none of the threads
+
+
+def _background() -> _Background:
+    pid = os.getpid()
+    if pid not in _backgrounds:
+        # Known only once its thread runs, or an interrupt could leave a loop that nobody runs.
+        new = _Background()
+        threading.Thread(target=new.loop.run_forever, name="aiolocks", daemon=True).start()
+        if _backgrounds.setdefault(pid, new) is not new:  # another thread was first
+            new.loop.call_soon_threadsafe(new.loop.stop)
+    return _backgrounds[pid]
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    pid = os.getpid()
-    if pid not in _loops:
-        # Known only once its thread runs, or an interrupt could leave a loop that nobody runs.
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, name="aiolocks", daemon=True).start()
-        if _loops.setdefault(pid, loop) is not loop:  # another thread was first
-            loop.call_soon_threadsafe(loop.stop)
-    return _loops[pid]
+    return _background().loop
 
 
 def on_an_event_loop() -> bool:
@@ -55,9 +79,8 @@ class Errand(Generic[T]):
         self._get = get
         self._give_back = give_back
         self._wanted = wanted
-        self._loop, self._pid = background_loop(), os.getpid()
+        self._background, self._pid = _background(), os.getpid()
         self._replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-        self._timer = Timer(self._look)
         self._done = asyncio.Event()
         self._getting: asyncio.Task[None] | None = None
 
@@ -70,7 +93,7 @@ class Errand(Generic[T]):
                 self._ask(self._done.set)
 
     def _ask(self, callback: Callable[[], object]) -> Any:
-        self._loop.call_soon_threadsafe(callback, context=Context())
+        self._background.loop.call_soon_threadsafe(callback, context=Context())
         value, error = self._replies.get()
         if error is not None:
             raise error
@@ -78,10 +101,8 @@ class Errand(Generic[T]):
 
     def _spawn(self) -> None:
         if self._wanted():
-            self._getting = task = self._loop.create_task(self._run())
-            _tasks.add(task)
-            task.add_done_callback(_tasks.discard)
-            self._timer.fire_within(LOOK_EVERY)
+            self._getting = self._background.loop.create_task(self._run())
+            self._background.watch(self._getting, self._look)
 
     async def _run(self) -> None:
         try:
@@ -93,14 +114,13 @@ class Errand(Generic[T]):
             self._replies.put((None, None))
         except Exception as error:
             self._replies.put((None, error))
-        finally:
-            self._timer.cancel()
 
     def _look(self) -> None:
         if self._wanted():
-            self._timer.fire_within(LOOK_EVERY)
-        elif self._getting is not None:
+            return
+        if self._getting is not None:
             self._getting.cancel()
+            self._getting = None  # a second cancellation could cut its clean-up short
         else:
             self._done.set()
 
