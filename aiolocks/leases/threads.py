@@ -10,7 +10,6 @@ import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
-from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -67,13 +66,14 @@ def on_an_event_loop() -> bool:
 class Errand(Generic[T]):
     """Gets something for a thread, and gives it back when the thread says so or has left.
 
-    `wanted` tells whether the thread is still inside the code that uses it.
+    `wanted` tells whether the thread is still inside the code that uses it. With nothing to
+    give back, it is over when `start` returns.
     """
 
     def __init__(
         self,
         get: Callable[[], Awaitable[T]],
-        give_back: Callable[[T], Awaitable[object]],
+        give_back: Callable[[T], Awaitable[object]] | None,
         wanted: Callable[[], bool],
     ) -> None:
         self._get = get
@@ -109,9 +109,10 @@ class Errand(Generic[T]):
             value = await self._get()
             self._getting = None
             self._replies.put((value, None))
-            await self._done.wait()
-            await self._give_back(value)
-            self._replies.put((None, None))
+            if self._give_back is not None:
+                await self._done.wait()
+                await self._give_back(value)
+                self._replies.put((None, None))
         except Exception as error:
             self._replies.put((None, error))
 
@@ -127,7 +128,4 @@ class Errand(Generic[T]):
 
 def run_errand(work: Callable[[], Awaitable[T]], wanted: Callable[[], bool]) -> T:
     """One with nothing to give back."""
-    errand: Errand[T] = Errand(work, partial(asyncio.sleep, 0), wanted)
-    value = errand.start()
-    errand.finish()
-    return value
+    return Errand(work, None, wanted).start()
