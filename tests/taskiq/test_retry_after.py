@@ -97,6 +97,24 @@ async def test_it_holds_back_other_tasks_and_goes_before_them(unparked, locks):
     assert runs == [0, 0, 1]
 
 
+async def test_the_lock_is_free_while_its_task_waits_to_run_again(unparked, locks):
+    (app, start), runs = unparked, []
+
+    @app.job(locks.without_overlapping("k", shared=True, backoff=600))
+    async def job():
+        runs.append(time.monotonic())
+        if len(runs) == 1:
+            raise RetryAfter(3)
+
+    await start()
+    sending = asyncio.create_task(app.send(job))
+    await until(lambda: runs)
+    async with locks.lock("k"):
+        taken = time.monotonic()
+    await app.result(await sending)
+    assert taken < runs[0] + 3 <= runs[1]
+
+
 async def test_max_wait_ends_a_task_that_is_not_parked(unparked, locks):
     app, start = unparked
 

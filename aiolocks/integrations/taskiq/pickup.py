@@ -184,6 +184,8 @@ class Pickup(Delivery):
         stamp.attempt, stamp.parked = new_id(), bool(self.queue)
         body = rewrite(worker.broker, message, **{LABEL: stamp.dumps()}).message
         if not (self.queue and await run.parking.park_anew(stamp.attempt, delay, body)):
+            for answer in run.end(Queued(delay)):  # others may have its locks meanwhile
+                await answer
             await asyncio.sleep(delay)
             stamp.parked = False
             await self._hand_back(rewrite(worker.broker, message, **{LABEL: stamp.dumps()}).message)
