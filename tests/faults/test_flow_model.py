@@ -414,8 +414,8 @@ def test_max_delay_holds_when_the_dispatch_that_was_due_ends_without_a_run(serve
 
 SABOTAGE = {
     "limit": (Rates, "local enough = limit - cost -", "local enough = limit - 1 -"),
-    "early edge": (Rates, "digits(NOW_US - per * 1000)", "digits(NOW_US - per * 1000 + 1)"),
-    "late edge": (Rates, "digits(NOW_US - per * 1000)", "digits(NOW_US - per * 1000 - 1)"),
+    "early edge": (Rates, "text(NOW_US - per * 1000)", "text(NOW_US - per * 1000 + 1)"),
+    "late edge": (Rates, "text(NOW_US - per * 1000)", "text(NOW_US - per * 1000 - 1)"),
     "pages": (Rates, "pages = #old < PAGE and math.huge or pages + 1", "pages = math.huge"),
     "order": (Rates, "not lock.line and rates.has_room", "rates.has_room"),
     "pause": (Rates, "if (lock.rate.paused or 0) > NOW or", "if"),

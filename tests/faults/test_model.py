@@ -497,7 +497,7 @@ SABOTAGE = {
         "need('order').await(lock, waiter)",
         "waiters.end_turn(lock, waiter.id) need('order').miss_turn(lock, waiter)",
     ),
-    "drop": ("return 'dropped'", "job = job"),
+    "drop": ("if was_in_line and need(", "if false and need("),
     "kept room": ("limit = holder.limit }, NOW + ms)", "limit = holder.limit }, NOW)"),
     "receipts": ("~= nil and sign(receipt)", "~= nil and false"),
 }
