@@ -9,6 +9,7 @@ import pytest
 from aiolocks import LockLost, LockUnavailable
 from testbed.apps import environment, stock_workers
 from testbed.processes import until
+from testbed.servers import leftovers
 
 from ..conftest import Events
 from ..helpers import held, is_free, keep, names, own_server, take, waiting
@@ -180,6 +181,7 @@ async def test_a_workers_trouble_is_one_warning_and_is_not_called_busy(
 
     await app.start_worker()
     await app.result(await app.send(job))
+    await until(lambda: not leftovers(server))  # the result is stored before the job's clean-up
     if "password" in trouble:
         server.do("ACL", "SETUSER", "app", "resetpass", ">changed")
         proxy.cut()

@@ -145,9 +145,10 @@ async def test_a_lost_reply_changes_nothing_for_jobs(
 
 @pytest.mark.parametrize("on_busy", ["defer", "skip"])
 async def test_redis_unreachable_at_the_start_of_a_job_counts_as_blocked(
-    make_app, far, proxy, errors, on_busy
+    make_app, framework, far, proxy, errors, on_busy
 ):
-    app, events = make_app(far), Events(far)
+    # Behind the proxy, the locks do not look as if they were on the broker's Redis.
+    app, events = make_app(far, **{"park": True} if framework == "taskiq" else {}), Events(far)
 
     @app.job(far.without_overlapping(backoff=0.1, on_busy=on_busy), tries=1, timeout=1)
     async def job():
