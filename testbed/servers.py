@@ -128,7 +128,7 @@ def leftovers(server, namespace="aiolocks"):
     client = server.client
 
     def is_bookkeeping(name):
-        kind = name.partition("}:")[2]
+        kind = name.partition("}:")[2].removeprefix("rate:")
         # Both of these expire: a process's receipts, and the note that a copied message has run.
         if kind.startswith("receipts:") or (
             kind.startswith("running:") and client.get(name) == "finished"
