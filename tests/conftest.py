@@ -40,8 +40,9 @@ def pytest_runtest_protocol(item):
 
 
 def pytest_unconfigure(config):
-    # xdist kills a worker that takes 10 s to exit.
-    Watchdog("the interpreter's exit", 7, 30, config.stash[STDERR])
+    # An xdist worker waits here for the slowest of the others, and xdist sees to its exit.
+    if not hasattr(config, "workerinput"):
+        Watchdog("the interpreter's exit", 7, 30, config.stash[STDERR])
 
 
 @pytest.fixture(scope="session")
