@@ -91,14 +91,8 @@ class App:
 
     def intercept_sends(self, instead):
         """`instead(send)` is awaited in place of each write to the queue."""
-
-        def intercepted(*args, **kwargs):
-            pipe = self.pool.pipeline(*args, **kwargs)
-            execute = pipe.execute
-            pipe.execute = lambda: instead(execute) if pipe.watching else execute()
-            return pipe
-
-        self.dispatcher.pipeline = intercepted
+        queues = self.dispatcher._queues
+        queues.enqueue = lambda *args: instead(lambda: type(queues).enqueue(queues, *args))
 
     def entry(self, **overrides):
         async def on_job_start(ctx):

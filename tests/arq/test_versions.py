@@ -33,6 +33,7 @@ APPLY = """if True:
         ("worker.py", "self.on_job_end(", "self.on_job_end(", None),
         ("worker.py", "self.on_job_end", "self.on_end", "on_job_end in Worker.run_job"),
         ("worker.py", "def start_jobs", "def begin_jobs", "sem in Worker.start_jobs"),
+        ("connections.py", "pipe.zadd(", "pipe.xadd(", "zadd in ArqRedis.enqueue_job"),
         ("constants.py", "arq:job:", "arq:payload:", "key 'arq:job:'"),
     ],
 )
@@ -53,7 +54,7 @@ def test_a_worker_that_a_library_has_wrapped_is_not_refused(monkeypatch):
         monkeypatch.setattr(arq.Worker, name, lambda self: None)
     internals._stock_names.cache_clear()
     internals.check()
-    assert "on_job_end" in internals._stock_names("run_job")
+    assert "on_job_end" in internals._stock_names("Worker.run_job")
 
 
 OLD_WORKER = """if True:

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -18,6 +17,7 @@ from ...errors import JobSkipped
 from ...jobs.dispatch import Dispatch, Dropped
 from ...jobs.holding import holding
 from ...locks import Locks, space_of
+from . import internals
 from .functions import STAMP, entry, jobs_among
 from .queue import Queues
 
@@ -60,6 +60,7 @@ class Dispatcher(ArqRedis):
             raise TypeError(
                 f"pool must be an ArqRedis from `await create_pool(...)`, not {type(pool).__name__}"
             )
+        internals.check()
         self._serialize = getattr(pool, "_serialize", pool.job_serializer or pickle.dumps)
         super().__init__(
             pool.connection_pool,
@@ -91,13 +92,18 @@ class Dispatcher(ArqRedis):
         """As ARQ's own, by name or by function. Returns None for a duplicate that is skipped."""
         name = function if isinstance(function, str) else self._name_of(function)
         job_id, queue = _job_id or uuid4().hex, _queue_name or self.default_queue_name
+        if _defer_until and _defer_by:
+            raise RuntimeError("use either 'defer_until' or 'defer_by' or neither, not both")
+
+        def due_in(now: int) -> int:
+            return to_unix_ms(_defer_until) - now if _defer_until else to_ms(_defer_by) or 0
+
         job, held = self._jobs.get(name), holding()
         dispatch = None
         if job is not None:
-            due = to_unix_ms(_defer_until) - timestamp_ms() if _defer_until else to_ms(_defer_by)
             dispatch = Dispatch(
                 *(job, job_id, args, kwargs),
-                delay=(due or 0) / 1000,
+                delay=due_in(timestamp_ms()) / 1000,
                 queue=queue,
                 is_gone=self._queues.has_lost,
             )
@@ -111,22 +117,29 @@ class Dispatcher(ArqRedis):
         # Now, so that bad arguments fail before anything is claimed or committed.
         payload = serialize_job(name, args, kwargs, _job_try, timestamp_ms(), serializer=serialize)
         handle = HeldJob(job_id, self, queue, self.job_deserializer)
-        enqueue = partial(
-            super().enqueue_job,
-            name,
-            _job_id=job_id,
-            _queue_name=queue,
-            _defer_until=_defer_until,
-            _defer_by=_defer_by,
-            _expires=_expires,
-        )
+        arqs_own = super().enqueue_job
         queued = False
 
         async def put() -> bool:
             nonlocal queued
+            # One round trip, where ARQ takes three. But a tracing library has to see the call that
+            # it has wrapped, and a script that was sent twice could run the job twice.
+            if internals.is_stock(arqs_own) and not self._queues.may_resend:
+                delay = due_in(now := timestamp_ms())
+                expiry = to_ms(_expires) or delay + self.expires_extra_ms
+                queued = await self._queues.enqueue(queue, job_id, now + delay, expiry, payload)
+                return queued
             reset = _payload.set(payload)
             try:
-                queued = await enqueue() is not None
+                sent = await arqs_own(
+                    name,
+                    _job_id=job_id,
+                    _queue_name=queue,
+                    _defer_until=_defer_until,
+                    _defer_by=_defer_by,
+                    _expires=_expires,
+                )
+                queued = sent is not None
             finally:
                 _payload.reset(reset)
             return queued

@@ -1,4 +1,4 @@
-"""Every reach into ARQ's worker. `check` refuses a version in which one of them would miss."""
+"""Every reach into ARQ. `check` refuses a version in which one of them would miss."""
 
 import asyncio
 import logging
@@ -8,9 +8,10 @@ from functools import cache
 from importlib.util import find_spec
 from itertools import takewhile
 from time import monotonic
+from types import MethodType
 from typing import Any, Protocol, cast
 
-from arq import ArqRedis, constants
+from arq import ArqRedis, connections, constants
 from arq.cron import CronJob
 from arq.worker import Function, Worker
 
@@ -26,12 +27,16 @@ STOP_WITHIN = 3.0
 _ATTACHED = "_aiolocks"
 _HOOKS = ("on_startup", "on_job_start", "on_job_end", "on_shutdown")
 
-# What each method of Worker has to use for our hooks to be called, and our changes to count.
+# What each method has to use for our hooks to be called, our changes to count, and our stand-ins
+# to do as it does.
 _USES = {
-    "main": ("on_startup",),
-    "close": ("on_shutdown",),
-    "start_jobs": ("job_counter", "max_jobs", "sem", "tasks", "in_progress_timeout_s"),
-    "run_job": (
+    "ArqRedis.enqueue_job": (
+        *("job_key_prefix", "result_key_prefix", "expires_extra_ms", "psetex", "zadd"),
+    ),
+    "Worker.main": ("on_startup",),
+    "Worker.close": ("on_shutdown",),
+    "Worker.start_jobs": ("job_counter", "max_jobs", "sem", "tasks", "in_progress_timeout_s"),
+    "Worker.run_job": (
         *("job_deserializer", "job_serializer", "functions", "on_job_start", "on_job_end"),
         *("job_tasks", "retry_jobs"),
     ),
@@ -49,9 +54,10 @@ _KEYS = {
 @cache
 def _stock_names(method: str) -> tuple[str, ...]:
     """From the module's code, since tracing libraries replace the methods themselves."""
-    module: Any = find_spec("arq.worker")
+    owner, _, _ = method.partition(".")
+    module: Any = find_spec({"Worker": "arq.worker", "ArqRedis": "arq.connections"}[owner])
     code = module.loader.get_code(module.name)
-    for name in ("Worker", method):
+    for name in method.split("."):
         code = next((c for c in code.co_consts if getattr(c, "co_name", "") == name), None)
         if code is None:
             return ()
@@ -60,12 +66,18 @@ def _stock_names(method: str) -> tuple[str, ...]:
 
 def check() -> None:
     found = {
-        f"{name} in Worker.{method}": name in _stock_names(method)
+        f"{name} in {method}": name in _stock_names(method)
         for method, names in _USES.items()
         for name in names
     }
     found |= {f"key {key!r}": getattr(constants, n, None) == key for n, key in _KEYS.items()}
     frameworks.refuse_unless_known("arq", found)
+
+
+def is_stock(method: Any) -> bool:
+    """Whether a bound method of ArqRedis is ARQ's own. A wrapper may copy its name and its code."""
+    function = method.__func__ if type(method) is MethodType else None
+    return getattr(function, "__globals__", None) is vars(connections)
 
 
 class Hooks(Protocol):

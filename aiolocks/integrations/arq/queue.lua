@@ -5,11 +5,21 @@
 
 local QUEUE, ID, NOW = KEYS[1], ARGV[2], tonumber(ARGV[3])
 local PAYLOAD, IN_PROGRESS = 'arq:job:', 'arq:in-progress:'
-local TRIES, ABORTS = 'arq:retry:', 'arq:abort'
+local TRIES, RESULT, ABORTS = 'arq:retry:', 'arq:result:', 'arq:abort'
 local TRIES_KEPT_S = 88400
 local ABORTED_SCORE = '1'
 
 local ops = {}
+
+-- What ARQ's `enqueue_job` writes. Returns 0 if the id is in use. It is not safe to repeat.
+function ops.enqueue(score, expiry, payload)
+  if redis.call('EXISTS', PAYLOAD .. ID, RESULT .. ID) > 0 then
+    return 0
+  end
+  redis.call('PSETEX', PAYLOAD .. ID, expiry, payload)
+  redis.call('ZADD', QUEUE, score, ID)
+  return 1
+end
 
 -- Moves a blocked job to `score` and gives its try back.
 function ops.put_back(score, tries, payload, expiry, can_abort)

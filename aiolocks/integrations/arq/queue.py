@@ -23,6 +23,17 @@ class Queues:
         self._pool = pool
         self._script = pool.register_script(_source())
 
+    @property
+    def may_resend(self) -> bool:
+        """Whether the pool repeats a command whose reply was lost."""
+        options = self._pool.connection_pool.connection_kwargs
+        return any(map(options.get, ("retry", "retry_on_error", "retry_on_timeout")))
+
+    async def enqueue(
+        self, queue: str, job_id: str, score: int, expiry: int, payload: bytes
+    ) -> bool:
+        return bool(await self._call("enqueue", queue, job_id, score, expiry, payload))
+
     async def put_back(
         self,
         queue: str,

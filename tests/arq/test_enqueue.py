@@ -1,0 +1,99 @@
+"""The Dispatcher's enqueue, side by side with ARQ's own."""
+
+import pickle
+from datetime import UTC, datetime, timedelta
+from functools import wraps
+
+import pytest
+from arq import ArqRedis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as RedisConnectionError
+
+from aiolocks.integrations.arq import Dispatcher
+
+from ..helpers import names
+
+NOW = 4_000_000_000_000
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"_queue_name": "another", "_job_try": 3},
+        {"_defer_by": 90.5},
+        {"_defer_by": timedelta(hours=2), "_expires": 600},
+        {"_defer_until": datetime.fromtimestamp(NOW / 1000 + 3600, UTC)},
+        {"_defer_until": datetime.fromtimestamp(NOW / 1000 - 3600, UTC)},
+        {"_expires": timedelta(minutes=5)},
+    ],
+    ids=lambda options: " ".join(options),
+)
+async def test_it_writes_what_arq_writes(app, server, monkeypatch, options):
+    for module in ("arq.connections", "aiolocks.integrations.arq.dispatcher"):
+        monkeypatch.setattr(f"{module}.timestamp_ms", lambda: NOW)
+    client, written, expiries = server.client, [], []
+    for sender in (app.pool, app.dispatcher):
+        client.flushall()
+        await sender.enqueue_job("job", b"\xff", n=1, _job_id="id", **options)
+        queue = client.zrange(options.get("_queue_name", "arq:queue"), 0, -1, withscores=True)
+        written.append((set(client.keys()), queue, pickle.loads(await app.pool.get("arq:job:id"))))
+        expiries.append(client.ttl("arq:job:id"))
+    assert written[0] == written[1]
+    assert expiries[0] == pytest.approx(expiries[1], abs=20)
+
+
+@pytest.mark.parametrize("key", ["arq:job:id", "arq:result:id"])
+async def test_an_id_in_use_is_refused_and_claims_nothing(app, locks, server, key):
+    @app.job(locks.unique())
+    async def job():
+        pass
+
+    server.client.set(key, "first")
+    for sender in (app.pool, app.dispatcher):
+        assert await sender.enqueue_job("job", _job_id="id") is None
+    assert await app.pool.get(key) == b"first" and not server.client.exists("arq:queue")
+    assert await names(locks) == []
+
+
+async def test_two_delays_are_refused(app):
+    for sender in (app.pool, app.dispatcher):
+        with pytest.raises(RuntimeError, match="not both"):
+            await sender.enqueue_job("job", _defer_by=1, _defer_until=datetime.now(UTC))
+
+
+async def test_only_a_wrapped_enqueue_job_takes_the_long_way(app, server, monkeypatch):
+    def watches():
+        return server.client.info("commandstats").get("cmdstat_watch", {}).get("calls", 0)
+
+    before, stock, seen = watches(), ArqRedis.enqueue_job, []
+    await app.dispatcher.enqueue_job("job")
+    assert watches() == before
+
+    @wraps(stock)
+    async def traced(self, function, *args, **kwargs):
+        seen.append(function)
+        return await stock(self, function, *args, **kwargs)
+
+    monkeypatch.setattr(ArqRedis, "enqueue_job", traced)
+    handle = await app.dispatcher.enqueue_job("job", 7)
+    assert seen == ["job"] and (await handle.info()).args == (7,)
+
+
+@pytest.mark.parametrize("retries", [False, True], ids=["plain pool", "pool that retries"])
+async def test_a_write_whose_reply_is_lost_is_not_sent_again(locks, server, proxy, retries):
+    retry = {"retry": Retry(NoBackoff(), 3), "retry_on_error": [RedisConnectionError]}
+    pool = ArqRedis.from_url(proxy.url, **retry if retries else {})
+    dispatcher = Dispatcher(pool, locks)
+    await dispatcher.enqueue_job("warm-up")
+    server.client.config_resetstat()
+    proxy.drop_reply_to("the argument")
+    if retries:  # as from ARQ's own
+        assert await dispatcher.enqueue_job("job", "the argument") is None
+    else:
+        with pytest.raises(RedisConnectionError):
+            await dispatcher.enqueue_job("job", "the argument")
+    assert server.client.info("commandstats")["cmdstat_exists"]["calls"] == 1
+    assert proxy.replies_dropped == 1 and server.client.zcard("arq:queue") == 2
+    await pool.aclose()
