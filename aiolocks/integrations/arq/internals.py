@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from ... import frameworks
 
 Hook = Callable[[dict[Any, Any]], Awaitable[Any]]
 Entry = Function | CronJob
+Slot = Callable[[str, int], None]  # runs a job that is marked as running, given its id and score
 
 worker_log = logging.getLogger("arq.worker")
 
@@ -35,7 +37,10 @@ _USES = {
     ),
     "Worker.main": ("on_startup",),
     "Worker.close": ("on_shutdown",),
-    "Worker.start_jobs": ("job_counter", "max_jobs", "sem", "tasks", "in_progress_timeout_s"),
+    "Worker.start_jobs": (
+        *("job_counter", "max_jobs", "sem", "tasks", "run_job"),
+        *("in_progress_key_prefix", "in_progress_timeout_s"),
+    ),
     "Worker.run_job": (
         *("job_deserializer", "job_serializer", "functions", "on_job_start", "on_job_end"),
         *("job_tasks", "retry_jobs"),
@@ -172,6 +177,29 @@ class RunningWorker:
     @property
     def free_slots(self) -> int:
         return self._worker.max_jobs - self._worker.job_counter
+
+    @asynccontextmanager
+    async def reserve(self, most: int) -> AsyncIterator[list[Slot]]:
+        """Free slots, counted as `start_jobs` counts them. Pop one to use it."""
+        worker, slots = self._worker, list[Slot]()
+        try:
+            while len(slots) < most and self.free_slots > 0 and self.takes_jobs:
+                await worker.sem.acquire()  # at once: it has more places than there are slots
+                worker.job_counter += 1
+                slots.append(self._run_job)
+            yield slots
+        finally:
+            for _ in slots:
+                self._free_slot()
+
+    def _run_job(self, job_id: str, score: int) -> None:
+        task = asyncio.create_task(self._worker.run_job(job_id, score))
+        task.add_done_callback(lambda _: self._free_slot())
+        self._worker.tasks[job_id] = task
+
+    def _free_slot(self) -> None:
+        self._worker.job_counter -= 1
+        self._worker.sem.release()
 
     async def start(self, job_id: bytes) -> bool:
         """Whether this worker started it. Never cancel this: ARQ would leak the slot."""

@@ -11,6 +11,17 @@ local ABORTED_SCORE = '1'
 
 local ops = {}
 
+-- A job's in-progress marker holds the `token` of the call that set it, so that the same call can
+-- be made again after a lost reply.
+local function is_running(id, token)
+  local marker = redis.call('GET', IN_PROGRESS .. id)
+  return marker and marker ~= token
+end
+
+local function mark(id, token, lasts)
+  redis.call('PSETEX', IN_PROGRESS .. id, lasts, token)
+end
+
 -- What ARQ's `enqueue_job` writes. Returns 0 if the id is in use. It is not safe to repeat.
 function ops.enqueue(score, expiry, payload)
   if redis.call('EXISTS', PAYLOAD .. ID, RESULT .. ID) > 0 then
@@ -38,10 +49,11 @@ function ops.put_back(score, tries, payload, expiry, can_abort)
   return 1
 end
 
--- Returns 'running', 'gone', 'later' or 'due'. Only a job that still has the score that it was
--- parked with is brought forward: any other delay is the user's.
-function ops.wake(parked_score)
-  if redis.call('EXISTS', IN_PROGRESS .. ID) == 1 then
+-- Returns 'running', 'gone', 'later' or 'due'. With a `token`, a job that is due is marked as
+-- running and its score is returned. Only a job that still has the score that it was parked with is
+-- brought forward: any other delay is the user's.
+function ops.wake(parked_score, token, lasts)
+  if is_running(ID, token) then
     return 'running'
   end
   local score = tonumber(redis.call('ZSCORE', QUEUE, ID))
@@ -51,6 +63,9 @@ function ops.wake(parked_score)
   end
   if not score or redis.call('EXISTS', PAYLOAD .. ID) == 0 then
     return 'gone'
+  elseif token and score <= NOW then
+    mark(ID, token, lasts)
+    return score
   end
   return score <= NOW and 'due' or 'later'
 end

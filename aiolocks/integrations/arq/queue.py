@@ -3,12 +3,14 @@
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from arq import ArqRedis
 from arq.constants import in_progress_key_prefix, job_key_prefix
 from arq.utils import timestamp_ms
 
 from ...store.replies import Rival
+from ...store.servers import FAILURES
 
 _LOOK_AT = 200
 
@@ -50,6 +52,13 @@ class Queues:
         state: bytes = await self._call("wake", queue, job_id, parked_score)
         return state.decode()
 
+    async def wake_and_mark(
+        self, queue: str, job_id: str, parked_score: bytes, lasts: float
+    ) -> int | str:
+        """The job's score if it is now ours to run, or else its state."""
+        reply: int | bytes = await self._mark("wake", queue, job_id, parked_score, lasts=lasts)
+        return reply if isinstance(reply, int) else reply.decode()
+
     async def has_lost(self, rival: Rival) -> bool:
         """Whether the job that has a claim is finished, gone or being aborted."""
         job_id = rival.holder.job_id or ""
@@ -67,6 +76,13 @@ class Queues:
 
     async def unmark_if_below(self, job_id: str, seconds_left: float) -> bool:
         return bool(await self._call("unmark_if_below", "", job_id, round(seconds_left * 1000)))
+
+    async def _mark(self, operation: str, queue: str, job_id: str, *args: Any, lasts: float) -> Any:
+        args = (*args, uuid4().hex, int(lasts * 1000))
+        try:
+            return await self._call(operation, queue, job_id, *args)
+        except FAILURES:  # if only the reply was lost, the jobs are marked and nobody runs them
+            return await self._call(operation, queue, job_id, *args)
 
     async def _call(self, operation: str, queue: str, job_id: str, *args: Any) -> Any:
         return await self._script([queue], [operation, job_id, timestamp_ms(), *args])

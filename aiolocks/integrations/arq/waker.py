@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Coroutine, Mapping
 from contextvars import Context, copy_context
-from functools import partial
 from typing import Any
 
 from ... import frameworks
@@ -121,14 +120,11 @@ class Waker:
             inbox.queue_had_a_turn()
 
     async def _answer(self, call: Call) -> None:
-        wake = partial(self._queues.wake, self._worker.queue, call.job_id, call.body)
-        try:
-            state = await wake()
-        finally:
-            self._waking -= 1
+        self._waking -= 1
+        state = await self._wake(call)
         store = self._space.loop_state().store
         for pause in PAUSES:
-            if state == "due" and await self._worker.start(call.job_id.encode()):
+            if state == "started":
                 return
             if self._worker.is_draining and state != "gone":
                 store.share(call.shard, call.queue, call.id)
@@ -136,12 +132,24 @@ class Waker:
             if state in ("gone", "later") or (state == "due" and not self._worker.takes_jobs):
                 break
             await asyncio.sleep(pause)
-            state = await wake()
+            state = await self._wake(call)
         if state == "running" and await self._clear_stale_marker(call):
             store.share(call.shard, call.queue, call.id)
         elif state in ("gone", "running"):
             why: Absence = "gone" if state == "gone" else "delayed"
             store.dismiss(call.shard, call.key, call.waiter_id, why)
+
+    async def _wake(self, call: Call) -> str:
+        """Start the job too, if it is due and there is a slot. Returns its state."""
+        worker, job = self._worker, (self._worker.queue, call.job_id, call.body)
+        async with worker.reserve(1) as slots:
+            if not slots:
+                return await self._queues.wake(*job)
+            score = await self._queues.wake_and_mark(*job, worker.marker_lasts)
+            if isinstance(score, str):
+                return score
+            slots.pop()(call.job_id, score)
+            return "started"
 
     async def _clear_stale_marker(self, call: Call) -> bool:
         """A job that was marked as running a whole ttl ago, and has not come for its lock since
