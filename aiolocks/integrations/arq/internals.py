@@ -103,7 +103,6 @@ class RunningWorker:
         self._worker = worker
         self.queue = worker.queue_name
         self.entries: dict[str, Entry] = dict(worker.functions)
-        self._start_jobs = worker.start_jobs
         self._cancelled_run: object = None  # the main task, once it has been told to stop
         self.is_burst = worker.burst
         self.can_abort = worker.allow_abort_jobs
@@ -201,20 +200,6 @@ class RunningWorker:
         self._worker.job_counter -= 1
         self._worker.sem.release()
 
-    async def start(self, job_id: bytes) -> bool:
-        """Whether this worker started it. Never cancel this: ARQ would leak the slot."""
-        worker = self._worker
-        if not self.takes_jobs:
-            return False
-        before = worker.tasks.get(job_id.decode())
-        try:
-            await self._start_jobs([job_id])
-        except Exception:
-            worker.job_counter -= 1
-            worker.sem.release()
-            raise
-        return worker.tasks.get(job_id.decode()) not in (before, None)
-
     # Stopping
 
     @property
@@ -236,7 +221,7 @@ class RunningWorker:
 
         Anywhere else it leaves the job marked as running for minutes, and skips `on_shutdown`.
         """
-        worker, start_jobs = self._worker, self._start_jobs
+        worker, start_jobs = self._worker, self._worker.start_jobs
 
         async def start_jobs_to_the_end(job_ids: list[bytes]) -> None:
             remaining: Any = takewhile(lambda _: not self.is_stopping, job_ids)

@@ -82,15 +82,16 @@ function ops.unmark_if_below(time_left)
   return left >= 0 and left <= tonumber(time_left) and redis.call('DEL', IN_PROGRESS .. ID) or 0
 end
 
--- Returns the first jobs that are due and that nobody has started.
-function ops.next_due(most, look_at)
-  local ids = {}
+-- Marks the first jobs that are due and that nobody has started. Returns { id, score } for each.
+function ops.mark_due(most, look_at, token, lasts)
+  local marked = {}
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', QUEUE, '-inf', NOW, 'LIMIT', 0, look_at)) do
-    if #ids < tonumber(most) and redis.call('EXISTS', IN_PROGRESS .. id) == 0 then
-      ids[#ids + 1] = id
+    if #marked < tonumber(most) and not is_running(id, token) then
+      mark(id, token, lasts)
+      marked[#marked + 1] = { id, tonumber(redis.call('ZSCORE', QUEUE, id)) }
     end
   end
-  return ids
+  return marked
 end
 
 return ops[ARGV[1]](unpack(ARGV, 4))

@@ -64,9 +64,10 @@ class Queues:
         job_id = rival.holder.job_id or ""
         return bool(rival.queue and await self._call("has_lost", rival.queue, job_id))
 
-    async def next_due(self, queue: str, most: int) -> list[bytes]:
-        ids: list[bytes] = await self._call("next_due", queue, "", most, _LOOK_AT)
-        return ids
+    async def mark_due(self, queue: str, most: int, lasts: float) -> list[tuple[str, int]]:
+        """The id and score of each job that is now ours to run."""
+        marked = await self._mark("mark_due", queue, "", most, _LOOK_AT, lasts=lasts)
+        return [(job_id.decode(), score) for job_id, score in marked]
 
     async def expires_at(self, job_id: str) -> int:
         return int(await self._pool.pttl(job_key_prefix + job_id)) + timestamp_ms()

@@ -76,7 +76,7 @@ class Waker:
             overdue, may_pull = inbox.queue_is_overdue, worker.takes_jobs and not self._pulling
             if may_pull and (overdue or (self._pull_wanted and not inbox)):
                 self._pulling, self._pull_wanted = True, False
-                self._spawn(self._pull(inbox, spare=0 if overdue else 1))
+                self._spawn(self._pull(inbox, overdue))
             elif inbox:
                 self._spawn(self._answer(inbox.pop()))
             else:
@@ -103,18 +103,17 @@ class Waker:
             log.log(level, "could not start a job early; it stays queued", exc_info=error)
         self.advance()
 
-    async def _pull(self, inbox: Inbox, spare: int) -> None:
-        """Start jobs from the queue, leaving `spare` slots free."""
+    async def _pull(self, inbox: Inbox, overdue: bool) -> None:
+        """Start jobs from the queue. Calls keep half of the free slots if any wait, or else one."""
+        self._waking -= 1
+        worker = self._worker
+        free = worker.free_slots - self._waking
         try:
-            try:
-                ids = await self._queues.next_due(
-                    self._worker.queue, max(self._worker.free_slots // 2, 1)
-                )
-            finally:
-                self._waking -= 1
-            for job_id in ids:
-                if self._worker.free_slots > self._waking + spare:
-                    await self._worker.start(job_id)
+            async with worker.reserve((free + 1) // 2 if overdue else free - 1) as slots:
+                if slots:
+                    due = await self._queues.mark_due(worker.queue, len(slots), worker.marker_lasts)
+                    for job_id, score in due:
+                        slots.pop()(job_id, score)
         finally:
             self._pulling = False
             inbox.queue_had_a_turn()
