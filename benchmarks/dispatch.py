@@ -33,7 +33,9 @@ def sender(server, rule=None, **options):
     async def job(value: int):
         pass
 
-    return partial(app.send, app.job(*[rule(locks)] if rule else [])(job))
+    # On ARQ, `send` goes through a Dispatcher, which is faster than ARQ's own call.
+    send = app.send_around if FRAMEWORK == "arq" and rule is None else app.send
+    return partial(send, app.job(*[rule(locks)] if rule else [])(job))
 
 
 async def compare(server, work, ours, peer, theirs, argument, target=None, rounds=5, **options):
