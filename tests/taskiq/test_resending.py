@@ -133,7 +133,7 @@ async def test_two_stock_schedulers(server, locks, spawn):
     (worker,) = map(spawn, await stock_workers(1, module, env))
     command = (sys.executable, "-m", "taskiq", "scheduler", f"{module}:scheduler")
     schedulers = [spawn(Process(*command, env=env)) for _ in range(2)]
-    await until(lambda: worker.output.count("skipped 'slow' (busy)") >= 3, timeout=40)
+    await until(lambda: "more like 'slow'" in worker.output, timeout=40)  # a summary of skips
     assert server.client.get("slow") == "1"
     server.client.set("finish", 1)
     await until(lambda: int(server.client.get("slow")) > 1)

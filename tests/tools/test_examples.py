@@ -38,4 +38,5 @@ async def test_jobs(start, framework):
     await start("-m", *command).says(ready)
     example = start(f"{framework}_jobs.py")
     assert await example.exited() == 0, example.output
-    assert example.output.splitlines()[-2:] == ["reports queued: 1", "balance: 50"]
+    printed = [line for line in example.output.splitlines() if not line.startswith("skipped")]
+    assert printed[-2:] == ["reports queued: 1", "balance: 50"]
