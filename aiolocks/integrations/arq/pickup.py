@@ -123,6 +123,8 @@ class Pickup(Delivery):
             with suppress(asyncio.CancelledError):
                 for answer in self._run.end(self._outcome or Queued()):
                     await answer
+                if self._outcome != "over" and not self.blocked:
+                    await self._record_new_keys()
 
     def retry_error(self) -> Exception:
         return Retry()
@@ -160,6 +162,12 @@ class Pickup(Delivery):
         stamp = stamp if stamp.attempt == str(job_try) else stamp.for_attempt(str(job_try))
         stamp.granted = stamp.granted or job_try > (self._payload["t"] or 1)
         return stamp
+
+    async def _record_new_keys(self) -> None:
+        """Or the worker that runs the retry might not know to free what we took under them."""
+        if any(keys.earlier for keys in self.stamp.rules.values()):
+            with suppress(*FAILURES):
+                await self._facts.queues.rewrite(self._ctx["job_id"], self._restamped())
 
     def _restamped(self) -> bytes:
         try:

@@ -32,6 +32,13 @@ function ops.enqueue(score, expiry, payload)
   return 1
 end
 
+function ops.rewrite(payload)
+  if payload ~= '' then
+    redis.call('SET', PAYLOAD .. ID, payload, 'XX', 'KEEPTTL')
+  end
+  return 1
+end
+
 -- Moves a blocked job to `score` and gives its try back.
 function ops.put_back(score, tries, payload, expiry, can_abort)
   local aborted = redis.call('ZSCORE', QUEUE, ID) == ABORTED_SCORE
@@ -40,9 +47,7 @@ function ops.put_back(score, tries, payload, expiry, can_abort)
     redis.call('ZADD', QUEUE, 'XX', score, ID)
   end
   redis.call('SET', TRIES .. ID, tries, 'EX', TRIES_KEPT_S)
-  if payload ~= '' then
-    redis.call('SET', PAYLOAD .. ID, payload, 'XX', 'KEEPTTL')
-  end
+  ops.rewrite(payload)
   if redis.call('PTTL', PAYLOAD .. ID) < tonumber(expiry) then
     redis.call('PEXPIRE', PAYLOAD .. ID, expiry)
   end

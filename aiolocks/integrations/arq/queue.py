@@ -48,6 +48,9 @@ class Queues:
     ) -> None:
         await self._call("put_back", queue, job_id, score, tries, payload, expiry, int(can_abort))
 
+    async def rewrite(self, job_id: str, payload: bytes) -> None:
+        await self._call("rewrite", "", job_id, payload)
+
     async def wake(self, queue: str, job_id: str, parked_score: bytes = b"") -> str:
         state: bytes = await self._call("wake", queue, job_id, parked_score)
         return state.decode()
