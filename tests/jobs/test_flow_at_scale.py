@@ -63,7 +63,11 @@ async def test_a_sync_view_under_gunicorn_and_a_job_exclude_each_other(
     app = stock_app.build(env)
     for n in range(60):
         await app.send(app.jobs["deposit"], 0, n, 0.005)
-    await asyncio.gather(*(asyncio.to_thread(urlopen, f"http://{address}") for _ in range(60)))
+
+    def visit():
+        urlopen(f"http://{address}").close()  # gunicorn lingers on a connection that stays open
+
+    await asyncio.gather(*(asyncio.to_thread(visit) for _ in range(60)))
     await until(lambda: server.client.llen("done") == 60, timeout=30)
     assert server.client.get("balance:0") == "120"
     await app.close()
