@@ -284,8 +284,8 @@ class Run:
                 for holder in lock.holders:
                     if holder.job_id in refused:
                         await locks.force_release(lock.key, token=holder.token)
-                line = [each.job_id async for each in operator.whole_line(space, lock.key)]
-                if line and refused.issuperset(line):
+                absent = await operator.to_skip(space, lock.key, every=True)
+                if absent and refused.issuperset(each.job_id for each in absent):
                     await operator.skip(space, lock.key, every=True)
 
     @staticmethod
