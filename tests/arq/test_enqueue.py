@@ -10,7 +10,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
-from aiolocks.integrations.arq import Dispatcher
+from aiolocks.integrations.arq import Dispatcher, dispatcher
 
 from ..helpers import names
 
@@ -97,3 +97,14 @@ async def test_a_write_whose_reply_is_lost_is_not_sent_again(locks, server, prox
     assert server.client.info("commandstats")["cmdstat_exists"]["calls"] == 1
     assert proxy.replies_dropped == 1 and server.client.zcard("arq:queue") == 2
     await pool.aclose()
+
+
+async def test_jobs_that_are_sent_in_one_millisecond_keep_their_order(app, server, monkeypatch):
+    @app.job()
+    async def job():
+        pass
+
+    now = dispatcher.timestamp_ms()
+    monkeypatch.setattr(dispatcher, "timestamp_ms", lambda: now)
+    ids = [(await app.send(job)).job_id for _ in range(20)]
+    assert server.client.zrangebyscore("arq:queue", now - 1, now) == ids

@@ -27,6 +27,11 @@ function ops.enqueue(score, expiry, payload)
   if redis.call('EXISTS', PAYLOAD .. ID, RESULT .. ID) > 0 then
     return 0
   end
+  if tonumber(score) <= NOW then
+    -- Several sends fit in a millisecond, and equal scores would run in the order of their ids.
+    local ties = redis.call('ZCOUNT', QUEUE, score - 1, '(' .. score)
+    score = score - 1 + math.min(ties, 1023) / 1024
+  end
   redis.call('PSETEX', PAYLOAD .. ID, expiry, payload)
   redis.call('ZADD', QUEUE, score, ID)
   return 1
