@@ -123,10 +123,7 @@ class Hold:
         store = (self.renewal.loop_state if self.renewal else self.space.loop_state()).store
         self.disown()
         self._ended_at = now = monotonic()
-        request = self.request
-        if request.job is not None:  # the next in line may be waiting in a worker slot
-            store.link.rush(request.shard)
-        return request.leave(store, self.token, back_in, self.expires - now)
+        return self.request.leave(store, self.token, back_in, self.expires - now)
 
     def keep_room(self, seconds: float) -> None:
         """Give it back, but have its room kept for the same waiter for a while."""

@@ -97,10 +97,6 @@ class Link:
             pipe.start()
         return answer
 
-    def rush(self, shard: str) -> None:
-        """Send what is queued for this shard without waiting for more."""
-        self._pipes[shard].urgent = True
-
     async def flush(self) -> None:
         if sending := [p.task for p in set(self._pipes.values()) if p.task and not p.task.done()]:
             await asyncio.wait(sending, timeout=FLUSH_TIMEOUT)

@@ -84,7 +84,6 @@ class Pipe:
         self._closed = False
         self._passed_at = 0.0
         self.answered_at = -inf
-        self.urgent = False  # somebody is waiting for what is queued
 
     def start(self) -> None:
         """Make sure that what is queued gets sent. The task lives only while there is work."""
@@ -136,7 +135,6 @@ class Pipe:
             while queued or in_flight:
                 if monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()
-                self.urgent = False
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:
                     if self._connection is None:  # or redis-py would reconnect to the same server
                         raise RedisConnectionError("the primary has changed")
@@ -163,7 +161,7 @@ class Pipe:
 
     async def _gather(self) -> None:
         queued, quiet_passes = self.queued, 0
-        while 0 < len(queued) < FEW and not self.urgent and quiet_passes < QUIET_PASSES:
+        while 0 < len(queued) < FEW and quiet_passes < QUIET_PASSES:
             began = monotonic()
             if began - queued[0][2] > GATHER_FOR:
                 return
