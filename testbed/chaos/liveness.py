@@ -107,7 +107,7 @@ class Liveness:
                 still.unexcused += TICK
                 still.waiting = ready
                 allowance = allowances.get(ready, 0)
-                if allowance == self.timing.order_timeout:
+                if allowance == self.timing.order_timeout and ready not in self._behind_a_retry:
                     # The timeouts of all missing jobs before one that has arrived run together.
                     spent = timed_out[self.history.sent[ready]["version"]]
                     arrived = self.arrived.get(ready, inf)
@@ -143,6 +143,20 @@ class Liveness:
             else:
                 owed[line] = max(owed[line], SEND_GRACE)
         return allowances
+
+    @cached_property
+    def _behind_a_retry(self):
+        """A job that went missing after a worker had seen it has a whole timeout from its turn."""
+        behind, lines = set(), {}
+        for job in (job for job in self.history.sent.values() if job["ordered"]):
+            job_id, line = job["id"], (job["key"], job["version"])
+            if lines.get(line):
+                behind.add(job_id)
+            if job_id in self.failed:
+                lines[line] = lines.get(line) or any(not run["bare"] for run in self.runs[job_id])
+            elif job_id in self.done:
+                lines[line] = False
+        return behind
 
     @cached_property
     def _away(self):

@@ -113,6 +113,8 @@ def test_each_rule(records, text):
 
 LATE = plain("a", 20, 1)
 TWO_MISSING = job("a", 1, 1, bare=True) + job("c", 3, 2, bare=True) + job("b", 35, 3)
+LOST_RETRY = job("a", 1, 1, bare=True) + job("b", 34, 3) + job("c", 35, 4)[:3]
+LOST_RETRY += note("failed", 37, id="c")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +150,8 @@ TWO_MISSING = job("a", 1, 1, bare=True) + job("c", 3, 2, bare=True) + job("b", 3
         (job("a", 1, 1) + job("b", 35, 2), True),
         (TWO_MISSING + job("d", 66, 4) + note("deferred", 36, id="d", reason="busy"), False),
         (TWO_MISSING + job("d", 66, 4) + note("deferred", 4, id="d", reason="busy"), True),
+        (LOST_RETRY + job("d", 66, 5) + note("deferred", 4, id="d", reason="busy"), False),
+        (LOST_RETRY + job("d", 80, 5) + note("deferred", 4, id="d", reason="busy"), True),
         (job("a", 1, 1)[:1] + job("b", 12, 2), False),
         (job("a", 1, 1)[:1] + job("b", 20, 2), True),
         (rated(1, 1.1, 21, per=20), False),
