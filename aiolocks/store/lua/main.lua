@@ -8,7 +8,7 @@ local RECEIPTS_KEPT, RECEIPT_MS = 32, '60000'
 
 local function failure(cause)
   if batch_error then
-    error({ err = batch_error })
+    error(batch_error, 0) -- Redis 6.2 cannot report a table
   end
   return { error = type(cause) == 'table' and cause.err or tostring(cause) }
 end
