@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType, TracebackType
@@ -78,10 +78,10 @@ class Block(Generic[T]):
         self._entries.append((TaskScope(holds, task, outer, self._maker), None))
         return self._shown(holds)
 
-    def __aexit__(
+    async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> Coroutine[Any, Any, None]:
-        return leave(self._take_entry(running_task)[0], error)
+    ) -> None:
+        await leave(self._take_entry(running_task)[0], error)
 
     def __enter__(self) -> T:
         _refuse_event_loop()
