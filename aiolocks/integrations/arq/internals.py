@@ -230,6 +230,8 @@ class RunningWorker:
                 await asyncio.shield(starting)
             except asyncio.CancelledError:
                 self._cancelled_run = worker.main_task
+                # It may yet fail, as the worker closes its pool, and that is no news.
+                starting.add_done_callback(lambda _: starting.cancelled() or starting.exception())
                 await asyncio.wait([starting], timeout=STOP_WITHIN)
                 raise
 
