@@ -70,7 +70,7 @@ async def test_a_holder_leaves_a_replaced_primary_that_still_answers(make_locks)
         locks = make_locks(Sentinel(addresses(stale, informed)).master_for("main"))
         holder = asyncio.create_task(keep(locks, "k", ttl=3))
         await held(locks, "k")
-        old.do("ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client|kill")
+        old.do("ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client")
         await until(lambda: fails_over(informed))
         await until(lambda: new.do("ROLE")[0] == "master")
         with pytest.raises(LockLost, match="'k'"):

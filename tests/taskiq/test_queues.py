@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+from importlib.metadata import version
 
 import pytest
 
@@ -39,6 +40,8 @@ async def park_and_stop(app, locks, server, count=3):
 async def test_a_task_from_an_additional_stream_stays_with_its_pool(
     make_app, locks, events, server, park
 ):
+    if version("taskiq-redis").startswith("1.0."):
+        pytest.skip("this taskiq-redis never acknowledges a message from an additional stream")
     brokers = server.companions.enter_context(Server())
     pool = make_app(url=brokers.url, park=park, additional_streams={"extra": ">"})
     other_pool, sender = make_app(url=brokers.url), make_app(url=brokers.url, queue="extra")

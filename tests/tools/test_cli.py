@@ -3,13 +3,14 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 
 import pytest
 
-from testbed.processes import free_port, until
+from testbed.processes import until
 from testbed.servers import Cluster
 
 from ..helpers import cancel, is_free, keep, own_server, waiting
@@ -93,7 +94,9 @@ async def test_control_characters_are_escaped(cli, locks):
     ],
 )
 async def test_a_mistake_gives_one_clear_line(cli, server, url, words, status, text):
-    got, output = await cli(*words, url=url.format(port=server.port, closed=free_port()))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        closed = probe.getsockname()[1]  # ephemeral, so no other test's server will take it
+    got, output = await cli(*words, url=url.format(port=server.port, closed=closed))
     assert (got, output.count("\n")) == (status, 1)
     assert text in output and "hunter2" not in output
 
