@@ -28,11 +28,9 @@ def on_newest_python(framework):
 
 
 COMBINATIONS = [
-    ("arq", fetched("redis-server=6.2", "redis-server")),
-    ("taskiq", fetched("redis-server=6.2", "redis-server")),
-    ("both", fetched("valkey-server", "valkey-server")),
+    ("both", fetched("redis-server=6.2", "redis-server")),
     ("oldest", None),
-    (on_newest_python("arq"), fetched("redis-server=8", "redis-server")),
+    (on_newest_python("arq"), fetched("valkey-server", "valkey-server")),
     (on_newest_python("taskiq"), fetched("redis-server=8", "redis-server")),
 ]
 
