@@ -20,11 +20,13 @@ def jetstream(request, url):
     from nats.js.api import ConsumerConfig
     from taskiq_nats import PullBasedJetStreamBroker, PushBasedJetStreamBroker
 
-    def make(url=url, name="tasks", ack_wait=None):
+    def make(url=url, name="tasks", ack_wait=None, batch=1):
         config = ack_wait and ConsumerConfig(durable_name="workers", ack_wait=ack_wait)
         options = {"subject": name, "stream_name": name, "consumer_config": config}
         if request.param == "pull":
-            return PullBasedJetStreamBroker(url, durable="workers", pull_consume_batch=3, **options)
+            # A fetch keeps the messages that it has until its batch is full.
+            options["pull_consume_batch"] = batch
+            return PullBasedJetStreamBroker(url, durable="workers", **options)
         return PushBasedJetStreamBroker(url, queue="workers", **options)
 
     return make
@@ -91,7 +93,7 @@ async def test_two_services_keep_their_parked_messages_apart(
 async def test_a_unique_task_runs_once_though_a_full_worker_lets_it_be_redelivered(
     jetstream, make_app, locks, park
 ):
-    app, runs = make_app(broker=jetstream(ack_wait=1), park=park, slots=1), []
+    app, runs = make_app(broker=jetstream(ack_wait=1, batch=3), park=park, slots=1), []
 
     @app.job(locks.unique())
     async def job(n: int):
