@@ -1,5 +1,6 @@
 """One pick-up of a job: each rule has its say, and gets back what it gave when the job ends."""
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,8 @@ from ..events import DeferReason
 from ..leases.acquire import Acquisition, leave_lines
 from ..leases.hold import Hold
 from ..leases.rates import pause_all, spend
-from ..leases.scope import Scope, innermost, running_task, task_of_this_thread
+from ..leases.scope import Scope, innermost, running_task
+from ..leases.threads import on_an_event_loop
 from ..leases.waiter import DroppedFromLine
 from ..store.layout import Layout
 from ..store.store import Answer, JobRef
@@ -45,12 +47,13 @@ class Run:
         self.is_gone = delivery.is_gone
         self.ref = _ref(job, delivery)
         self.permits: list[Permit] = []
-        self.admission = Admission(job.declaration, self.permits, self._spend, delivery.retry_error)
+        self._holds: list[Hold] = []
+        on_start = partial(_spend, loop_state.store.loop, self._holds)
+        self.admission = Admission(job.declaration, self.permits, on_start, delivery.retry_error)
         self._job = job
         self._delivery = delivery
         self._acquisition: Acquisition | None = None
-        self._holds: list[Hold] = []
-        self._started = False
+        self._scope: Scope | None = None  # once the body may run
         self._bound: Arguments | None = None
 
         for rule in job.rules:
@@ -101,7 +104,7 @@ class Run:
             self.loop_state.spawn(outlast_body(self.space, admission, self.token, let_go))
             return []
         answers = self._let_go(outcome)
-        if outcome == "over" and not self._started:  # it may have places that it never reached
+        if outcome == "over" and self._scope is None:  # it may have places that it never reached
             for rule, keys in self._rules:
                 rule.abandon(self.loop_state.store, keys, self.stamp.dispatch, vanished=False)
         return answers
@@ -122,14 +125,6 @@ class Run:
         standing.ticket = standing.ticket or str(min((h.fence for h in self._holds), default=""))
         return 0 if paused else wait.delay or 0  # a paused rate has a line for it to wait in
 
-    def _spend(self) -> None:
-        """The body starts, perhaps in another thread."""
-        loop = self.loop_state.store.loop
-        if task_of_this_thread() is None:
-            loop.call_soon_threadsafe(spend, self._holds, True)
-        else:
-            spend(self._holds, late=True)
-
     def close(self, ran: bool, interrupted: bool = False) -> None:
         """The framework is done with the message."""
         if self._marker is not None:
@@ -147,10 +142,11 @@ class Run:
             if (verdict := await permit.confirm()) is not None:
                 return await self._obey(verdict)
         if self._acquisition is not None:
-            self._holds, self._acquisition = self._acquisition.begin(self.parking.waited), None
+            self._holds += self._acquisition.begin(self.parking.waited)
+            self._acquisition = None
         self.admission.leases = leases = [each for each in self._holds if each.request.is_lease]
-        innermost.set(Scope(leases, running_task(), None))
-        self._started = True
+        self._scope = Scope(leases, running_task(), None)
+        innermost.set(self._scope)
         return True
 
     async def _acquire(self) -> Wait | Drop | None:
@@ -204,6 +200,8 @@ class Run:
             answers += self._acquisition.leave(back_in)
         self.permits.clear()
         self._acquisition = None
+        if self._scope is not None:
+            self._scope.owner = None  # whose context has the scope, which would make a cycle
         return answers
 
     def _arguments(self) -> Arguments:
@@ -211,6 +209,14 @@ class Run:
             delivery = self._delivery
             self._bound = self._job.arguments(delivery.args, delivery.kwargs, delivery.due_at)
         return self._bound
+
+
+def _spend(loop: asyncio.AbstractEventLoop, holds: list[Hold]) -> None:
+    """The body starts, perhaps in another thread."""
+    if on_an_event_loop():
+        spend(holds, late=True)
+    else:
+        loop.call_soon_threadsafe(spend, holds, True)
 
 
 def abandon(job: Job, stamp: Stamp) -> None:

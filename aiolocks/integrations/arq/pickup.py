@@ -187,7 +187,7 @@ class Pickup(Delivery):
     def _task_ended(self, task: object) -> None:
         if self._run is not None:
             self._run.end(Queued())  # a hook may have raised
-            self._run = None  # a cycle for each job would keep the collector busy
+        self._run = self.refusal = None  # a cycle for each job would keep the collector busy
         if self.blocked:
             self._facts.waker.slot_handed_back()
         else:

@@ -164,6 +164,7 @@ class Claim(Permit):
             return None
         if self._heartbeat is not None:
             self._heartbeat.stop()
+            self._heartbeat = None
         expected = self._owner if state == "ours" else ""
         if outcome != "over":  # nobody renews it from here on
             owner = QUEUED if self._owner == SENDING else RETURNED
