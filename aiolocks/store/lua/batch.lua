@@ -61,11 +61,15 @@ local function write(...)
   return redis.call(...)
 end
 
-local function refuse_new_work()
+local function is_full()
   if not last_number then
     begin_writing()
   end
-  if out_of_memory then
+  return out_of_memory
+end
+
+local function refuse_new_work()
+  if is_full() then
     error(out_of_memory, 0)
   end
 end

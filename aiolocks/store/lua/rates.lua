@@ -6,12 +6,13 @@
 --
 -- <shard>log:<per>:<key>   sorted set: "<cost>:<token>" -> the time of the charge, in microseconds
 --
--- The record's third value is { windows, paused }: per -> { used, limit, ends }, and until when.
--- `used` is the sum of the log, and at `ends` its last entry leaves the window.
+-- The record's third value is { windows, paused }: per -> { used, limit, ends, added }, and until
+-- when. `used` is the sum of the log, and at `ends` its last entry leaves the window. `added` counts
+-- the charges since the entries that have left it were last taken out.
 
 local rates = {}
 
-local PAGE, MOST_PAGES, MOST_TURNS = 200, 10, 200
+local PAGE, MOST_PAGES, MOST_TURNS, TRIM_EVERY = 200, 10, 200, 16
 
 -- Printing a number is slow, and a permit names the same few a dozen times.
 local printed = {}
@@ -34,19 +35,25 @@ local function cost_of(entry)
   return tonumber(string.match(entry, '%d+'))
 end
 
--- The window, less the entries that have left it. It stops at `enough`, after one page a batch.
-local function window_of(lock, per, enough)
+local function stored_window(lock, per)
   local window = lock.rate.windows[text(per)]
   if not window or window.ends <= NOW then
-    window = { used = 0, ends = 0 }
+    window = { used = 0, ends = 0, added = 0 }
     lock.rate.windows[text(per)] = window
   end
+  return window
+end
+
+-- The window, less the entries that have left it. It stops at `enough`, after one page a batch.
+local function window_of(lock, per, enough)
+  local window = stored_window(lock, per)
   lock.pages = lock.pages or {}
   local pages = lock.pages[per] or 0
   while window.used > 0 and (pages == 0 or window.used > enough and pages < MOST_PAGES) do
     local log, before = log_key(lock, per), text(NOW_US - per * 1000)
     local old = redis.call('ZRANGEBYSCORE', log, '-inf', before, 'LIMIT', 0, PAGE)
     pages = #old < PAGE and math.huge or pages + 1
+    window.added = 0
     if old[1] then
       write('ZREM', log, unpack(old))
       for _, entry in ipairs(old) do
@@ -135,14 +142,17 @@ end
 function rates.charge(lock, token, demand)
   for _, each in ipairs(demand) do
     local per, limit, cost = unpack(each)
-    local log, window = log_key(lock, per), window_of(lock, per, math.huge)
+    local log, window = log_key(lock, per), stored_window(lock, per)
+    if window.added >= TRIM_EVERY then
+      window_of(lock, per, math.huge)
+    end
     if window.used == 0 then -- in its last millisecond the log may outlive what `used` knew of it
       write('DEL', log)
     end
     if write('ZADD', log, text(NOW_US), text(cost) .. ':' .. token) == 1 then
       window.used = window.used + cost
     end
-    window.limit, window.ends = limit, NOW + per + 1
+    window.limit, window.ends, window.added = limit, NOW + per + 1, window.added + 1
     write('PEXPIRE', log, text(per + 1))
   end
   lock.changed, lock.charged = true, token
@@ -181,9 +191,21 @@ local function count_charges(lock, token, demand)
   return count
 end
 
+-- Whether one cost fits even if nothing has left its window. Then the log need not be read, not
+-- even for an earlier charge of the same token, which a new one would only move.
+local function plainly_fits(lock, demand)
+  local per, limit, cost = unpack(demand[1])
+  local is_open = not (demand[2] or lock.line or is_full()) and (lock.rate.paused or 0) <= NOW
+  return is_open and stored_window(lock, per).used + cost <= limit
+end
+
 -- As locks.enter, with a demand for the limit. Success is a charge, and returns a fresh ticket.
 function rates.enter(shard, key, token, ttl, demand, presence, ticket, job)
   local lock = open_rate(shard, key)
+  if not ticket and plainly_fits(lock, demand) then
+    rates.charge(lock, token, demand)
+    return digits(next_number())
+  end
   local charges = count_charges(lock, token, demand)
   job = job or NONE
   if charges > 0 and charges < #demand then -- a repeat so late that others may have its room
