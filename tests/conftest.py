@@ -21,6 +21,9 @@ STDERR = pytest.StashKey[int]()
 def pytest_configure(config):
     # Output is not being captured now, and an xdist worker shares this with its controller.
     config.stash[STDERR] = os.dup(2)
+    # A redis-py client that a test or a cancelled framework has dropped complains when it is
+    # collected, which may be in any later test.
+    logging.getLogger("asyncio").addFilter(lambda r: not r.getMessage().startswith("Unclosed"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -104,9 +107,7 @@ async def make_locks(server, caplog):
         await until(lambda: not left(), timeout=5)
     except TimeoutError:
         pytest.fail(f"left behind: {left()[:10]}")
-    unhandled = [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"]
-    # A cancelled framework can drop a redis-py client, which complains whenever it is collected.
-    assert not [text for text in unhandled if not text.startswith("Unclosed")]
+    assert not [r.getMessage() for r in caplog.get_records("call") if r.name == "asyncio"]
 
 
 @pytest.fixture
