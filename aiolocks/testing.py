@@ -13,6 +13,7 @@ from .locks import Locks, space_of
 from .store.layout import Layout
 from .store.link import Link
 from .store.pipe import Decode
+from .store.script import CHAINED
 from .store.servers import Servers
 from .store.store import Answer, Client, MakeStore, Store
 from .store.survey import ServerInfo
@@ -123,6 +124,7 @@ class _NoLink(Link):
         try_for: float = 0,
         body: bytes | None = None,
     ) -> Answer[Any]:
+        operation = (operation[0].removeprefix(CHAINED), *operation[1:])
         answer, reply = self.loop.create_future(), self._server.reply(self, operation)
         # After any notice, as from a real server.
         self.loop.call_soon(_answer, answer, decode(reply) if decode else reply)

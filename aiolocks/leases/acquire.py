@@ -1,7 +1,8 @@
 """The one way to leases, for blocks, jobs, direct calls and the command line.
 
 Keys are taken one at a time, and every caller takes them in the same order. When one is busy the
-others are given back, and the caller stands in that one line, always with its first ticket.
+others are given back, and the caller stands in that one line, always with its first ticket. On one
+server the requests travel together as a chain, which Redis follows up to the first busy key.
 
 That alone could starve it, if its keys were never free together. So once it has been sent from
 line to line, room is kept for it on the keys before the busy one. The common order keeps that from
@@ -47,7 +48,7 @@ class Standing:
 class Acquisition:
     """`attempt` and `wait` in turn, and then `begin` with the leases or `leave` without them."""
 
-    __slots__ = ("_holds", "_requests", "_space", "_standing", "waiter")
+    __slots__ = ("_chain", "_holds", "_requests", "_space", "_standing", "waiter")
 
     def __init__(
         self, space: LockSpace, requests: Sequence[Request], standing: Standing | None = None
@@ -56,6 +57,7 @@ class Acquisition:
         self._requests = requests if len(requests) < 2 else sorted(requests, key=Request.rank)
         self._standing = standing or Standing()
         self._holds: dict[Request, Hold] = {}
+        self._chain: list[Waiter] = []  # that have asked and not yet been heard, the next one last
         self.waiter: Waiter | None = None  # in the line that blocks it
 
     @property
@@ -68,9 +70,15 @@ class Acquisition:
         holds = self._holds
         if self.waiter is not None and not self._take(await self.waiter.enter()):
             return False
+        if len(self._requests) - len(holds) > 1 and not self._space.servers.cluster:
+            self._ask_as_a_chain()
         for request in self._requests:
             if request not in holds:
-                self.waiter = Waiter(self._space, request, self._standing.ticket)
+                self.waiter = (
+                    self._chain.pop()
+                    if self._chain
+                    else Waiter(self._space, request, self._standing.ticket)
+                )
                 if not self._take(await self.waiter.enter()):
                     self._step_back(self.blocked)
                     return False
@@ -112,8 +120,8 @@ class Acquisition:
                 if not (request.joins_line and await self.wait(began + wait)):
                     raise self.blocked.refusal(wait)
         except GeneratorExit:  # there may be no event loop left to send anything on
-            if self.waiter is not None:
-                self.waiter.forget()
+            for waiter in filter(None, (self.waiter, *self._chain)):
+                waiter.forget()
             for hold in self._holds.values():
                 hold.disown()
             raise
@@ -122,6 +130,12 @@ class Acquisition:
                 await briefly(asyncio.gather(*answers))
             raise
         return self.begin(monotonic() - began)
+
+    def _ask_as_a_chain(self) -> None:
+        for request in self._requests:
+            if request not in self._holds:
+                self._chain.insert(0, waiter := Waiter(self._space, request, self._standing.ticket))
+                waiter.ask_ahead(chained=len(self._chain) > 1)
 
     def _take(self, hold: Hold | Failure | None) -> bool:
         if hold is None:
@@ -156,6 +170,8 @@ class Acquisition:
     def _give_back(self, back_in: float | None) -> list[Answer[bool]]:
         answers = [hold.let_go(back_in) for hold in self._holds.values()]
         self._holds.clear()
+        while self._chain:  # Redis passed these over, but perhaps not in a try whose reply was lost
+            answers += self._chain.pop().leave(back_in)
         return answers
 
 

@@ -63,8 +63,10 @@ class RateRequest(Request):
             windows[per] = Window.of(per / 1000, min(limit, own_limit), max(cost, own_cost))
         return replace(self, windows=list(windows.values()))
 
-    def enter(self, store: Store, token: str, presence: float, ticket: str) -> Answer[Entry]:
-        terms = (self.ttl, self.windows, presence, ticket, self.job)
+    def enter(
+        self, store: Store, token: str, presence: float, ticket: str, chained: bool
+    ) -> Answer[Entry]:
+        terms = (self.ttl, self.windows, presence, ticket, self.job, chained)
         return store.enter_rate(self.shard, self.key, token, *terms)
 
     def leave(

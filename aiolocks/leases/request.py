@@ -45,9 +45,11 @@ class Request:
             silent=self.silent and other.silent,
         )
 
-    def enter(self, store: Store, token: str, presence: float, ticket: str) -> Answer[Entry]:
+    def enter(
+        self, store: Store, token: str, presence: float, ticket: str, chained: bool
+    ) -> Answer[Entry]:
         return store.enter(
-            self.shard, self.key, token, self.ttl, self.limit, presence, ticket, self.job
+            self.shard, self.key, token, self.ttl, self.limit, presence, ticket, self.job, chained
         )
 
     def leave(

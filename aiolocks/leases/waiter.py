@@ -8,7 +8,7 @@ from typing import Literal
 from ..errors import LockBusy, LockUnavailable
 from ..store.failures import Failure
 from ..store.replies import Busy
-from ..store.store import Answer
+from ..store.store import Answer, Entry
 from .hold import Hold
 from .renewal import USABLE
 from .request import Request
@@ -28,7 +28,7 @@ class DroppedFromLine(Exception):
 class Waiter:
     __slots__ = (
         *("request", "token", "ticket", "busy", "_space", "_loop_state", "_presence"),
-        *("_sent", "_news", "_fence", "_bell"),
+        *("_sent", "_news", "_fence", "_bell", "_asked"),
     )
 
     busy: Busy  # set once `enter` has returned None
@@ -44,6 +44,7 @@ class Waiter:
         self._space = space
         self._loop_state = loop_state
         self._bell: asyncio.Future[None] | None = None
+        self._asked: Answer[Entry] | None = None
         # How long Redis counts us as present without hearing from us. A grant lasts as long, so a
         # dead waiter must not be present for the whole of a long lease that nobody renews.
         ttl = request.ttl
@@ -104,15 +105,17 @@ class Waiter:
     def refusal(self, waited: float) -> LockBusy:
         return self.request.refusal(self.busy, waited)
 
+    def ask_ahead(self, chained: bool) -> None:
+        """Send now what the next `enter` would."""
+        self._asked = self._ask(chained)
+
     async def enter(self) -> Hold | Failure | None:
         """Try the lock, and otherwise take or keep a place in line."""
-        request, store, was_slow = self.request, self._loop_state.store, False
+        request, was_slow = self.request, False
         while True:
-            self._news = "nothing"
-            self._sent = sent = monotonic()
-            reply = await request.enter(store, self.token, self._presence, self.ticket)
-            if isinstance(reply, int):
-                took = monotonic() - sent
+            answer, self._asked = self._asked or self._ask(False), None
+            if isinstance(reply := await answer, int):
+                took = monotonic() - self._sent
                 if took > request.ttl / 2 and not was_slow:
                     was_slow = True  # too little of the lease is left to start work on
                 elif took > request.ttl and request.renewed:
@@ -130,6 +133,11 @@ class Waiter:
                 raise DroppedFromLine(request.key)
             elif reply is not None:
                 return reply
+
+    def _ask(self, chained: bool) -> Answer[Entry]:
+        self._news, self._sent = "nothing", monotonic()
+        store = self._loop_state.store
+        return self.request.enter(store, self.token, self._presence, self.ticket, chained)
 
     def _is_far_back(self) -> bool:
         quiet = self._news == "nothing" and self.request.renewed and not self.request.ordered

@@ -171,7 +171,10 @@ class Pipe:
     def _next_batch(self) -> tuple[Any, ...] | None:
         """The command, or None if some operations had to be taken out of the queue first."""
         queued = self.queued
-        batch, bodies = queued[:BATCH_SIZE], []
+        size = BATCH_SIZE
+        while size < len(queued) and queued[size][0][0].startswith(script.CHAINED):
+            size += 1
+        batch, bodies = queued[:size], []
         for index, (_, _, _, _, body, _) in enumerate(batch):
             if body is not None:
                 bodies.append(body)

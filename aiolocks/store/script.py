@@ -4,6 +4,8 @@ from functools import cache
 from hashlib import sha1
 from pathlib import Path
 
+CHAINED = "+"  # before the name of an operation: see main.lua
+
 _FOLDER = Path(__file__).with_name("lua")
 
 

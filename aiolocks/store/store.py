@@ -25,6 +25,7 @@ from .replies import (
     Restored,
     Rival,
 )
+from .script import CHAINED
 from .servers import Servers
 
 T = TypeVar("T")
@@ -105,9 +106,14 @@ class Store:
         presence: float,
         ticket: str,
         job: JobRef | None,
+        chained: bool = False,
     ) -> Answer[Entry]:
-        """The fence, where the waiter stands, or None if it has to ask again."""
-        operation = ("locks.enter", shard, key, token, ms(ttl), limit, ms(presence))
+        """The fence, where the waiter stands, or None if it has to ask again.
+
+        If it is `chained`, it is tried only if the operation that was queued before it succeeds.
+        """
+        name = CHAINED + "locks.enter" if chained else "locks.enter"
+        operation = (name, shard, key, token, ms(ttl), limit, ms(presence))
         if ticket or job:
             return self._submit((*operation, ticket or False, job or False), replies.entry)
         return self._submit(operation, replies.entry)
@@ -149,9 +155,11 @@ class Store:
         presence: float,
         ticket: str,
         job: JobRef | None,
+        chained: bool,
     ) -> Answer[Entry]:
+        name = CHAINED + "rates.enter" if chained else "rates.enter"
         terms = (ms(ttl), demand, ms(presence), ticket or False, job or False)
-        return self._submit(("rates.enter", shard, key, token, *terms), replies.entry)
+        return self._submit((name, shard, key, token, *terms), replies.entry)
 
     def give_back(
         self, shard: str, key: str, token: str, demand: Demand, waiter_id: str, keep: float | None

@@ -92,3 +92,51 @@ async def test_no_order_of_keys_deadlocks(make_locks, server, topology):
 def test_bad_keys_are_refused(locks, keys, text):
     with pytest.raises((TypeError, ValueError), match=text):
         locks.lock_all(keys)
+
+
+def script_calls(server):
+    return server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+
+async def test_free_keys_are_taken_in_one_round_trip(locks, server):
+    await take(locks, "connect")
+    before = script_calls(server)
+    async with locks.lock_all(map(str, range(100))) as leases:
+        assert script_calls(server) - before < 10  # with any sweeps, where one by one is 100
+        assert len({lease.fence for lease in leases.values()}) == 100
+
+
+async def test_a_key_behind_a_busy_one_is_not_held_even_for_a_moment(locks, other):
+    await take(locks, "connect")
+    async with other.lock("a"):
+        # In the same batch, the second caller would find "b" taken.
+        blocked, lease = await asyncio.gather(
+            take_all(locks, ["a", "b"], wait=0), take(locks, "b", wait=0), return_exceptions=True
+        )
+    assert isinstance(blocked, LockBusy) and not isinstance(lease, Exception)
+
+
+async def test_a_key_that_was_won_with_a_lost_reply_is_not_stranded(make_locks, proxy, other):
+    locks = make_locks(proxy.url)
+    await take(locks, "connect")
+    proxy.drop_reply_to("+locks.enter")
+    proxy.down = True
+    task = asyncio.create_task(take_all(locks, ["a", "b"], wait=0))
+    await held(other, "b")
+    await other.force_release("a")
+    async with other.lock("a"):
+        proxy.come_back()
+        with pytest.raises(LockBusy, match="'a'"):
+            await task
+        await until(lambda: is_free(other, "b"))
+
+
+async def test_a_cancellation_frees_the_keys_that_were_asked_for_together(make_locks, proxy, other):
+    locks = make_locks(proxy.url)
+    await take(locks, "connect")
+    proxy.delay = 0.5
+    task = asyncio.create_task(take_all(locks, ["a", "b", "c"]))
+    await held(other, "c")
+    await cancel(task)
+    await until(lambda: is_free(other, "c"))
+    assert await names(other) == []

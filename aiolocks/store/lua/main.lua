@@ -3,6 +3,9 @@
 --
 -- An operation that fails gets { error = text } as its result, and the others go on. A script has
 -- no rollback, so each operation reads all that could fail it before its first write.
+--
+-- A '+' before its name chains an operation to the one before it: unless that one has returned a
+-- fence, it is not run, and its result is false.
 
 local RECEIPTS_KEPT, RECEIPT_MS = 32, '60000'
 
@@ -13,14 +16,17 @@ local function failure(cause)
   return { error = type(cause) == 'table' and cause.err or tostring(cause) }
 end
 
-local results, named = {}, {}
+local results, named, chained = {}, {}, {}
 for index = 1, #OPERATIONS do
   local name = OPERATIONS[index][1]
   if not named[name] then
-    local part, operation = string.match(name, '(.*)%.(.*)')
-    named[name] = need(part)[operation]
+    local mark, part, operation = string.match(name, '(%+?)(.*)%.(.*)')
+    named[name], chained[name] = need(part)[operation], mark == '+'
   end
-  local ok, result = pcall(named[name], unpack(OPERATIONS[index], 2))
+  local ok, result = true, false
+  if not chained[name] or tonumber(results[index - 1]) then
+    ok, result = pcall(named[name], unpack(OPERATIONS[index], 2))
+  end
   if not ok then
     result = failure(result)
   end
