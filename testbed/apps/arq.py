@@ -91,8 +91,8 @@ class App:
 
     def intercept_sends(self, instead):
         """`instead(send)` is awaited in place of each write to the queue."""
-        queues = self.dispatcher._queues
-        queues.enqueue = lambda *args: instead(lambda: type(queues).enqueue(queues, *args))
+        outbox = self.dispatcher._outbox
+        outbox.send = lambda job: instead(lambda: type(outbox).send(outbox, job))
 
     def entry(self, **overrides):
         async def on_job_start(ctx):

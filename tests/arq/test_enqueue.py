@@ -1,5 +1,6 @@
 """The Dispatcher's enqueue, side by side with ARQ's own."""
 
+import asyncio
 import pickle
 from datetime import UTC, datetime, timedelta
 from functools import wraps
@@ -9,10 +10,11 @@ from arq import ArqRedis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
+from redis.exceptions import ResponseError
 
 from aiolocks.integrations.arq import Dispatcher, dispatcher
 
-from ..helpers import names
+from ..helpers import cancel, names
 
 NOW = 4_000_000_000_000
 
@@ -108,3 +110,29 @@ async def test_jobs_that_are_sent_in_one_millisecond_keep_their_order(app, serve
     monkeypatch.setattr(dispatcher, "timestamp_ms", lambda: now)
     ids = [(await app.send(job)).job_id for _ in range(20)]
     assert server.client.zrangebyscore("arq:queue", now - 1, now) == ids
+
+
+async def test_jobs_that_are_sent_at_once_share_a_few_calls(app, server):
+    await app.dispatcher.enqueue_job("warm-up", _queue_name="another")
+    server.client.config_resetstat()
+    sends = [app.dispatcher.enqueue_job("job", n, _job_id=f"id{n % 300}") for n in range(310)]
+    handles = [each for each in await asyncio.gather(*sends) if each is not None]
+    assert server.client.info("commandstats")["cmdstat_evalsha"]["calls"] < 10
+    assert len(handles) == server.client.zcard("arq:queue") == 300
+    for handle in handles:
+        assert handle.job_id == f"id{(await handle.info()).args[0] % 300}"
+
+
+async def test_a_send_that_fails_or_is_cancelled_harms_none_beside_it(app, server):
+    server.client.set("damaged", "no sorted set")
+    queues = ["arq:queue", "arq:queue", "damaged", "arq:queue"]
+    first, cancelled, failed, last = (
+        asyncio.create_task(app.dispatcher.enqueue_job("job", _queue_name=each)) for each in queues
+    )
+    await asyncio.sleep(0)
+    await cancel(cancelled)
+    with pytest.raises(ResponseError, match="WRONGTYPE"):
+        await failed
+    assert {(await first).job_id, (await last).job_id} <= set(
+        server.client.zrange("arq:queue", 0, -1)
+    )

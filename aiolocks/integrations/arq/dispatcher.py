@@ -19,7 +19,8 @@ from ...jobs.holding import holding
 from ...locks import Locks, space_of
 from . import internals
 from .functions import STAMP, entry, jobs_among
-from .queue import Queues
+from .outbox import Outbox
+from .queue import NewJob, Queues
 
 _payload: ContextVar[bytes | None] = ContextVar("aiolocks_payload", default=None)
 
@@ -73,6 +74,7 @@ class Dispatcher(ArqRedis):
         self._pool = pool  # a pool that is collected closes its connections
         self._space = space_of(locks)
         self._queues = Queues(self)
+        self._outbox = Outbox(self._queues)
         entries = [entry(function) for function in functions]
         self._jobs = jobs_among(self._space, entries, self._serialize)
         self._names = {inspect.unwrap(each.coroutine): each.name for each in reversed(entries)}
@@ -127,7 +129,9 @@ class Dispatcher(ArqRedis):
             if internals.is_stock(arqs_own) and not self._queues.may_resend:
                 delay = due_in(now := timestamp_ms())
                 expiry = to_ms(_expires) or delay + self.expires_extra_ms
-                queued = await self._queues.enqueue(queue, job_id, now + delay, expiry, payload)
+                queued = await self._outbox.send(
+                    NewJob(queue, job_id, now + delay, expiry, payload)
+                )
                 return queued
             reset = _payload.set(payload)
             try:

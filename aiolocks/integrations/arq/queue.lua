@@ -1,7 +1,7 @@
 -- Changes to ARQ's own keys, which may be on another server than the locks.
 --
 -- ARGV: operation, job id, the worker's clock in ms, then the operation's own arguments.
--- ARQ does not run on a cluster, so only the queue is declared as a key.
+-- ARQ does not run on a cluster, so only one queue is declared as a key.
 
 local QUEUE, ID, NOW = KEYS[1], ARGV[2], tonumber(ARGV[3])
 local PAYLOAD, IN_PROGRESS = 'arq:job:', 'arq:in-progress:'
@@ -22,19 +22,33 @@ local function mark(id, token, lasts)
   redis.call('PSETEX', IN_PROGRESS .. id, lasts, token)
 end
 
--- What ARQ's `enqueue_job` writes. Returns 0 if the id is in use. It is not safe to repeat.
-function ops.enqueue(score, expiry, payload)
-  if redis.call('EXISTS', PAYLOAD .. ID, RESULT .. ID) > 0 then
+-- What ARQ's `enqueue_job` writes.
+local function enqueue(queue, id, score, expiry, payload)
+  if redis.call('EXISTS', PAYLOAD .. id, RESULT .. id) > 0 then
     return 0
   end
   if tonumber(score) <= NOW then
     -- Several sends fit in a millisecond, and equal scores would run in the order of their ids.
-    local ties = redis.call('ZCOUNT', QUEUE, score - 1, '(' .. score)
+    local ties = redis.call('ZCOUNT', queue, score - 1, '(' .. score)
     score = score - 1 + math.min(ties, 1023) / 1024
   end
-  redis.call('PSETEX', PAYLOAD .. ID, expiry, payload)
-  redis.call('ZADD', QUEUE, score, ID)
+  redis.call('PSETEX', PAYLOAD .. id, expiry, payload)
+  redis.call('ZADD', queue, score, id)
   return 1
+end
+
+-- Takes five arguments for each job, and returns for each 1, 0 if its id is in use, or an error.
+-- It is not safe to repeat.
+function ops.enqueue(...)
+  local jobs, results = { ... }, {}
+  if #jobs == 5 then
+    return { enqueue(...) } -- Sentinel's pool leaves a demoted server only if a whole call fails
+  end
+  for first = 1, #jobs, 5 do
+    local _, result = pcall(enqueue, unpack(jobs, first, first + 4))
+    results[#results + 1] = type(result) == 'string' and { err = result } or result
+  end
+  return results
 end
 
 function ops.rewrite(payload)

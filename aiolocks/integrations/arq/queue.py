@@ -1,8 +1,10 @@
 """Reads and changes ARQ's queue in ways that ARQ has no call for."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from arq import ArqRedis
@@ -20,6 +22,14 @@ def _source() -> bytes:
     return Path(__file__).with_suffix(".lua").read_bytes()
 
 
+class NewJob(NamedTuple):
+    queue: str
+    id: str
+    score: int
+    expiry: int
+    payload: bytes
+
+
 class Queues:
     def __init__(self, pool: ArqRedis) -> None:
         self._pool = pool
@@ -31,10 +41,9 @@ class Queues:
         options = self._pool.connection_pool.connection_kwargs
         return any(map(options.get, ("retry", "retry_on_error", "retry_on_timeout")))
 
-    async def enqueue(
-        self, queue: str, job_id: str, score: int, expiry: int, payload: bytes
-    ) -> bool:
-        return bool(await self._call("enqueue", queue, job_id, score, expiry, payload))
+    async def enqueue(self, jobs: Sequence[NewJob]) -> list[int | Exception]:
+        """For each, whether its id was free, or what Redis refused it with."""
+        return list(await self._call("enqueue", jobs[0].queue, "", *chain(*jobs)))
 
     async def put_back(
         self,
