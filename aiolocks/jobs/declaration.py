@@ -56,8 +56,7 @@ class Declaration:
     @property
     def name(self) -> str:
         """The same for every job that runs this function, and for a direct call."""
-        for catalog in self.space.catalogs:
-            catalog.register_new_jobs()
+        self.space.register_new_jobs()
         return self._name or frameworks.likely_name(self.function, self.parameters.positional)
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Protocol
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from ..listeners import Listeners
 from ..store.layout import Layout
@@ -30,7 +30,7 @@ class LockSpace:
         self.ttl = ttl
         self.listeners = Listeners()
         self.make_store: MakeStore = Store
-        self.catalogs: WeakSet[Catalog] = WeakSet()
+        self._catalogs: list[ref[Catalog]] = []  # not a WeakSet, which is slow to go through
         self.loop_states: dict[asyncio.AbstractEventLoop, LoopState] = {}
         self._closers: dict[LoopState, AsyncGenerator[None, None]] = {}
         _spaces.add(self)
@@ -39,6 +39,14 @@ class LockSpace:
     def identity(self) -> tuple[str, int, str]:
         """Equal for two objects that stand for the same locks."""
         return self.servers.address, self.servers.database, self.layout.namespace
+
+    def add_catalog(self, catalog: Catalog) -> None:
+        self._catalogs = [*(each for each in self._catalogs if each() is not None), ref(catalog)]
+
+    def register_new_jobs(self) -> None:
+        for each in self._catalogs:
+            if (catalog := each()) is not None:
+                catalog.register_new_jobs()
 
     def loop_state(self) -> LoopState:
         loop = asyncio.get_running_loop()

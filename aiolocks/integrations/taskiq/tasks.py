@@ -17,7 +17,7 @@ class Tasks:
         self._space = space
         self._seen: dict[str, tuple[Any, Job]] = {}
         self._registered = 0
-        space.catalogs.add(self)
+        space.add_catalog(self)
 
     def job(self, name: str) -> Job | None:
         """None if the broker has no such task. A job may have no rules."""
