@@ -2,6 +2,9 @@
 
 import asyncio
 import io
+import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, redirect_stdout
@@ -10,6 +13,8 @@ from functools import partial
 import redis.asyncio
 
 from aiolocks import Locks, cli
+from aiolocks.jobs.stamp import Stamp
+from aiolocks.leases.acquire import Standing
 from testbed.scale import Crowd, in_waves
 
 from .dispatch import compare, sender, serials
@@ -93,7 +98,32 @@ async def command(server, words):
         raise RuntimeError(f"`{words}` exited with {status}: {output.getvalue()}")
 
 
+def taskiq_message(job_id, ticket):
+    from taskiq import TaskiqMessage
+
+    stamp = Stamp(job_id, job_id, standing=Standing(ticket, "hot"))
+    fields = {"labels": {"aiolocks": stamp.dumps()}, "args": [], "kwargs": {}}
+    return TaskiqMessage(task_id=job_id, task_name="job", **fields).model_dump_json().encode()
+
+
+def broker():
+    """For `requeue`."""
+    from taskiq_redis import RedisStreamBroker
+
+    return RedisStreamBroker(os.environ["BENCH_BROKER"])
+
+
+async def timed(work, step):
+    began = time.perf_counter()
+    await step
+    return Row(work, "ms", [(time.perf_counter() - began) * 1000])
+
+
 async def commands(server):
+    os.environ["BENCH_BROKER"] = server.url
+    run = (sys.executable, "-m", "aiolocks", "--url", server.url, "run", "key", "--", "true")
+    started = asyncio.to_thread(subprocess.run, run, check=True)
+    yield await timed("`aiolocks run key -- true`, with starting Python", started)
     for size in (sized(1000), sized(10_000)):
         server.client.flushall()
         async with Locks(server.url) as locks:
@@ -102,7 +132,9 @@ async def commands(server):
             for words in ("list", "show hot", "queues", "doctor", "skip ordered --all", "drop hot"):
                 steps[f"aiolocks {words}"] = partial(command, server, words)
             for name, step in steps.items():
-                began = time.perf_counter()
-                await step()
-                took = (time.perf_counter() - began) * 1000
-                yield Row(f"`{name}`, {size:,} locks and jobs", "ms", [took])
+                yield await timed(f"`{name}`, {size:,} locks and jobs", step())
+            server.client.flushall()
+            await locks.acquire("hot", ttl=600)
+            await in_waves(partial(Crowd(locks, "hot").park, body=taskiq_message), size)
+            requeue = command(server, f"requeue {__name__}:broker --from queue")
+            yield await timed(f"`aiolocks requeue`, {size:,} jobs", requeue)

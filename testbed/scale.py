@@ -16,10 +16,11 @@ class Crowd:
         token = self.store.new_token()
         return token, await self.store.enter(self.shard, self.key, token, ttl, limit, ttl, "", job)
 
-    async def park(self, n):
+    async def park(self, n, body=lambda job_id, ticket: b"x" * 200):
         job = {"id": f"job{n}", "name": "job", "job_id": f"job{n}", "queue": "queue"}
-        token, _ = await self.enter(60, job)
-        assert await self.store.park(self.shard, self.key, token, job, job["id"], 3600, b"x" * 200)
+        token, busy = await self.enter(60, job)
+        message = (job["id"], 3600, body(job["id"], busy.ticket))
+        assert await self.store.park(self.shard, self.key, token, job, *message)
 
     async def reserve(self, n):
         """The place of an ordered job that has not come to a worker."""
