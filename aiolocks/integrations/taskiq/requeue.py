@@ -13,7 +13,7 @@ from ...leases import queues
 from ...leases.acquire import line_of
 from ...leases.space import LockSpace
 from ...store.replies import QUEUED, RETURNED
-from ...store.store import result
+from ...store.store import Answer, result
 from .brokers import BrokerFacts
 from .messages import LABEL, read_stamp, rewrite
 from .middleware import LockMiddleware
@@ -45,32 +45,36 @@ async def requeue(space: LockSpace, broker: AsyncBroker, queue: str) -> tuple[in
     with _asking(broker):
         await broker.startup()
     try:
-        sent = sum([await _send(space, broker, each) for each in parked])
+        outcomes = [await _send(space, broker, each) for each in parked]
+        sent = [await result(each) for each in outcomes if each is not None]
     finally:
         with _asking(broker):
             await broker.shutdown()
-    return sent, len(parked) - sent
+    return len(sent), len(parked) - len(sent)
 
 
-async def _send(space: LockSpace, broker: AsyncBroker, parked: _Parked) -> bool:
+async def _send(space: LockSpace, broker: AsyncBroker, parked: _Parked) -> Answer[bool] | None:
+    """None if a worker has it. Otherwise its deletion, which travels with the next one's start."""
     store, (shard, message_id, message, stamp) = space.loop_state().store, parked
     marker = (shard, message_id, store.new_token())
     if await result(store.begin(*marker, space.ttl, parked=True)) != "first":
-        return False
+        return None
     try:
+        answers = []
         if stamp.standing.line:
-            await result(store.unpark(*line_of(space, stamp.standing), stamp.dispatch))
+            answers.append(store.unpark(*line_of(space, stamp.standing), stamp.dispatch))
         if claim := stamp.first_key("claim"):  # a worker without the middleware may finish it
             where = (space.layout.shard(claim), claim, stamp.dispatch)
-            await result(store.pass_claim(*where, RETURNED, QUEUED, None))
+            answers.append(store.pass_claim(*where, RETURNED, QUEUED, None))
+        for answer in answers:
+            await result(answer)
         # As another attempt, or a worker would take it for a copy of the one that we are holding.
         stamp.attempt, stamp.parked = new_id(), False
         with _asking(broker):
             await broker.kick(rewrite(broker, message, **{LABEL: stamp.dumps()}))
-        await result(store.forget(shard, message_id))
+        return store.forget(shard, message_id)
     finally:
-        await store.finish(*marker, ran=False, expect_copy=False, hide=0)
-    return True
+        store.finish(*marker, ran=False, expect_copy=False, hide=0)
 
 
 @contextmanager
