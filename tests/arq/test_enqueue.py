@@ -2,17 +2,21 @@
 
 import asyncio
 import pickle
+import sys
 from datetime import UTC, datetime, timedelta
 from functools import wraps
+from uuid import uuid4
 
 import pytest
 from arq import ArqRedis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import ResponseError
 
 from aiolocks.integrations.arq import Dispatcher, dispatcher
+from testbed.processes import until
 
 from ..helpers import cancel, names
 
@@ -136,3 +140,42 @@ async def test_a_send_that_fails_or_is_cancelled_harms_none_beside_it(app, serve
     assert {(await first).job_id, (await last).job_id} <= set(
         server.client.zrange("arq:queue", 0, -1)
     )
+
+
+async def test_an_id_that_cannot_be_sent_fails_alone(app):
+    ids = ["first", "second", uuid4(), "last"]
+    sends = [app.dispatcher.enqueue_job("job", _job_id=each) for each in ids]
+    outcomes = await asyncio.gather(*sends, return_exceptions=True)
+    assert [isinstance(each, Exception) for each in outcomes] == [False, False, True, False]
+
+
+async def test_a_send_that_is_cancelled_while_it_waits_for_a_connection_is_not_made(locks, server):
+    connections = BlockingConnectionPool.from_url(server.url, max_connections=1)
+    dispatcher = Dispatcher(ArqRedis(connections), locks)
+    has_the_only_one = await Redis(connection_pool=connections, single_connection_client=True)
+    ids = ["first", "cancelled", "last"]
+    tasks = [asyncio.create_task(dispatcher.enqueue_job("job", _job_id=each)) for each in ids]
+    await until(lambda: len(connections._condition._waiters) == 2)
+    await cancel(tasks.pop(1))
+    await has_the_only_one.aclose()
+    await asyncio.gather(*tasks)
+    assert set(server.client.zrange("arq:queue", 0, -1)) == {"first", "last"}
+    await connections.disconnect()
+
+
+async def test_sends_go_on_after_every_task_was_cancelled(app, server):
+    def three_at_once():
+        return asyncio.gather(*(app.dispatcher.enqueue_job("job") for _ in range(3)))
+
+    before, cancelled = asyncio.all_tasks(), three_at_once()
+    await asyncio.sleep(0)
+    await cancel(*asyncio.all_tasks() - before)
+    await asyncio.gather(cancelled, return_exceptions=True)
+    assert all(await three_at_once())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="there are no eager tasks")
+async def test_sends_at_once_from_eager_tasks(app, server):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    await asyncio.gather(*(app.dispatcher.enqueue_job("job") for _ in range(5)))
+    assert server.client.zcard("arq:queue") == 5

@@ -74,7 +74,7 @@ class Dispatcher(ArqRedis):
         self._pool = pool  # a pool that is collected closes its connections
         self._space = space_of(locks)
         self._queues = Queues(self)
-        self._outbox = Outbox(self._queues)
+        self._outbox = Outbox(self, self._queues)
         entries = [entry(function) for function in functions]
         self._jobs = jobs_among(self._space, entries, self._serialize)
         self._names = {inspect.unwrap(each.coroutine): each.name for each in reversed(entries)}

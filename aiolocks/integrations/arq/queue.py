@@ -10,6 +10,7 @@ from uuid import uuid4
 from arq import ArqRedis
 from arq.constants import in_progress_key_prefix, job_key_prefix
 from arq.utils import timestamp_ms
+from redis.asyncio import Redis
 
 from ...store.replies import Rival
 from ...store.servers import FAILURES
@@ -41,9 +42,11 @@ class Queues:
         options = self._pool.connection_pool.connection_kwargs
         return any(map(options.get, ("retry", "retry_on_error", "retry_on_timeout")))
 
-    async def enqueue(self, jobs: Sequence[NewJob]) -> list[int | Exception]:
+    async def enqueue(
+        self, jobs: Sequence[NewJob], via: Redis | None = None
+    ) -> list[int | Exception]:
         """For each, whether its id was free, or what Redis refused it with."""
-        return list(await self._call("enqueue", jobs[0].queue, "", *chain(*jobs)))
+        return list(await self._call("enqueue", jobs[0].queue, "", *chain(*jobs), via=via))
 
     async def put_back(
         self,
@@ -97,5 +100,7 @@ class Queues:
         except FAILURES:  # if only the reply was lost, the jobs are marked and nobody runs them
             return await self._call(operation, queue, job_id, *args)
 
-    async def _call(self, operation: str, queue: str, job_id: str, *args: Any) -> Any:
-        return await self._script([queue], [operation, job_id, timestamp_ms(), *args])
+    async def _call(
+        self, operation: str, queue: str, job_id: str, *args: Any, via: Redis | None = None
+    ) -> Any:
+        return await self._script([queue], [operation, job_id, timestamp_ms(), *args], via)
