@@ -170,7 +170,7 @@ class Acquisition:
     def _give_back(self, back_in: float | None) -> list[Answer[bool]]:
         answers = [hold.let_go(back_in) for hold in self._holds.values()]
         self._holds.clear()
-        while self._chain:  # Redis passed these over, but perhaps not in a try whose reply was lost
+        while self._chain:  # Redis may have granted these, in a reply that is unread or was lost
             answers += self._chain.pop().leave(back_in)
         return answers
 
