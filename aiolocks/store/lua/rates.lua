@@ -8,7 +8,7 @@
 --
 -- The record's third value is { windows, paused }: per -> { used, limit, ends, added }, and until
 -- when. `used` is the sum of the log, and at `ends` its last entry leaves the window. `added` counts
--- the charges since the entries that have left it were last taken out.
+-- the charges, if any, since the entries that have left it were last taken out.
 
 local rates = {}
 
@@ -38,7 +38,7 @@ end
 local function stored_window(lock, per)
   local window = lock.rate.windows[text(per)]
   if not window or window.ends <= NOW then
-    window = { used = 0, ends = 0, added = 0 }
+    window = { used = 0, ends = 0 }
     lock.rate.windows[text(per)] = window
   end
   return window
@@ -53,7 +53,7 @@ local function window_of(lock, per, enough)
     local log, before = log_key(lock, per), text(NOW_US - per * 1000)
     local old = redis.call('ZRANGEBYSCORE', log, '-inf', before, 'LIMIT', 0, PAGE)
     pages = #old < PAGE and math.huge or pages + 1
-    window.added = 0
+    window.added = nil
     if old[1] then
       write('ZREM', log, unpack(old))
       for _, entry in ipairs(old) do
@@ -143,7 +143,7 @@ function rates.charge(lock, token, demand)
   for _, each in ipairs(demand) do
     local per, limit, cost = unpack(each)
     local log, window = log_key(lock, per), stored_window(lock, per)
-    if window.added >= TRIM_EVERY then
+    if (window.added or 0) >= TRIM_EVERY then
       window_of(lock, per, math.huge)
     end
     if window.used == 0 then -- in its last millisecond the log may outlive what `used` knew of it
@@ -152,7 +152,7 @@ function rates.charge(lock, token, demand)
     if write('ZADD', log, text(NOW_US), text(cost) .. ':' .. token) == 1 then
       window.used = window.used + cost
     end
-    window.limit, window.ends, window.added = limit, NOW + per + 1, window.added + 1
+    window.limit, window.ends, window.added = limit, NOW + per + 1, (window.added or 0) + 1
     write('PEXPIRE', log, text(per + 1))
   end
   lock.changed, lock.charged = true, token
