@@ -27,9 +27,10 @@ log = logging.getLogger("aiolocks")
 BATCH_SIZE = 50
 BATCH_BODY_BYTES = 512 * 1024
 BATCHES_IN_FLIGHT = 8
-# A batch costs far more than an operation. So while each pass of the event loop takes this long,
-# which means that it has other work, a few operations wait up to GATHER_FOR for company.
-BUSY_PASS = 0.00006
+# A batch costs far more than an operation. So while the event loop has other work, a few operations
+# wait up to GATHER_FOR for company. A pass of the loop has had work if it took BUSY_PASS, or
+# BUSY_FACTOR times as long as the quickest one. A lone caller does not wait even for that to show.
+BUSY_PASS, BUSY_FACTOR = 0.00006, 4
 GATHER_FOR = 0.002
 QUIET_PASSES = 4
 FEW = 16
@@ -83,6 +84,8 @@ class Pipe:
         self._failures = 0
         self._closed = False
         self._passed_at = 0.0
+        self._busy_pass = BUSY_PASS
+        self._has_company = False  # an operation has lately come while another was waiting
         self.answered_at = -inf
 
     def start(self) -> None:
@@ -133,7 +136,7 @@ class Pipe:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
         async with watchdog.watch():
             while queued or in_flight:
-                if monotonic() - self._passed_at > 2 * BUSY_PASS:
+                if self._has_company or monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:
                     if self._connection is None:  # or redis-py would reconnect to the same server
@@ -145,6 +148,7 @@ class Pipe:
                     return
                 reply: Any = await connection.read_response()
                 watchdog.quiet_ticks = 0
+                self._has_company |= bool(queued)
                 self._answer(reply)
                 # Callers now queue their next step, and Redis works on it while we read on.
                 self.answered_at = self._passed_at = monotonic()
@@ -160,13 +164,17 @@ class Pipe:
         self._patient_until = monotonic() + PATIENT_FOR
 
     async def _gather(self) -> None:
-        queued, quiet_passes = self.queued, 0
+        queued, quiet_passes, before = self.queued, 0, len(self.queued)
         while 0 < len(queued) < FEW and quiet_passes < QUIET_PASSES:
             began = monotonic()
             if began - queued[0][2] > GATHER_FOR:
-                return
+                break
             await asyncio.sleep(0)
-            quiet_passes = 0 if monotonic() - began > BUSY_PASS else quiet_passes + 1
+            took = monotonic() - began
+            self._busy_pass = min(self._busy_pass, BUSY_FACTOR * took)
+            quiet_passes = 0 if took > self._busy_pass else quiet_passes + 1
+        if before:
+            self._has_company = len(queued) > before
 
     def _next_batch(self) -> tuple[Any, ...] | None:
         """The command, or None if some operations had to be taken out of the queue first."""
