@@ -24,7 +24,7 @@ from testbed.proxy import Proxy
 from testbed.servers import Cluster, Server
 
 from ..helpers import held, keep, own_server, subscribed, take, waiting
-from .test_topologies import documented_acl, hand_off
+from .test_topologies import documented_acl, hand_off, is_primary
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ async def test_a_holder_leaves_a_replaced_primary_that_still_answers(make_locks)
         await held(locks, "k")
         old.do("ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client")
         await until(lambda: fails_over(informed))
-        await until(lambda: new.do("ROLE")[0] == "master")
+        await until(lambda: is_primary(new))
         with pytest.raises(LockLost, match="'k'"):
             await asyncio.wait_for(holder, 10)
         assert old.do("ROLE")[0] == "master"
