@@ -38,7 +38,7 @@ def build(env):
 async def run(framework, server, *, jobs, keys, restarts, seconds, gap=0, ordered=True):
     """Returns the keys whose jobs were out of order, the longest standstill, and the restarts."""
     env = environment(framework, server.url)
-    app, workers, restarted = build(env), [], 0
+    app, workers, restarted, sent = build(env), [], 0, 0
     await app.start()
 
     def done():
@@ -46,19 +46,25 @@ async def run(framework, server, *, jobs, keys, restarts, seconds, gap=0, ordere
         return [(int(key), int(n), float(at)) for key, n, at in rows]
 
     def finished():
-        return len({n for _, n, _ in done()}) == jobs
+        return len({n for _, n, _ in done()}) == sent
+
+    async def send():
+        nonlocal sent
+        for n in range(sent, sent := sent + jobs):
+            await app.send(app.jobs[ordered], n % keys, n, seconds)
 
     try:
-        for n in range(jobs):
-            await app.send(app.jobs[ordered], n % keys, n, seconds)
+        await send()
         workers += await stock_workers(2, MODULE, env)
-        while restarted < restarts and not finished():
+        while restarted < restarts and (restarted < 2 or not finished()):
             workers[0].popen.send_signal(signal.SIGTERM)
             await workers[0].exited()
             del workers[0]
             workers += await stock_workers(1, MODULE, env)
             restarted += 1
             await asyncio.sleep(gap)  # or ARQ would cancel a long job on every one of its tries
+            if restarted == 1 and finished():  # on a busy machine, one restart can take that long
+                await send()
         await until(finished, timeout=jobs / keys * seconds + 60, every=0.2)
     finally:
         for worker in workers:
