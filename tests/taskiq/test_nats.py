@@ -20,12 +20,10 @@ def jetstream(request, url):
     from nats.js.api import ConsumerConfig
     from taskiq_nats import PullBasedJetStreamBroker, PushBasedJetStreamBroker
 
-    def make(url=url, name="tasks", ack_wait=None, batch=1):
+    def make(url=url, name="tasks", ack_wait=None):
         config = ack_wait and ConsumerConfig(durable_name="workers", ack_wait=ack_wait)
         options = {"subject": name, "stream_name": name, "consumer_config": config}
         if request.param == "pull":
-            # A fetch keeps the messages that it has until its batch is full.
-            options["pull_consume_batch"] = batch
             return PullBasedJetStreamBroker(url, durable="workers", **options)
         return PushBasedJetStreamBroker(url, queue="workers", **options)
 
@@ -90,10 +88,29 @@ async def test_two_services_keep_their_parked_messages_apart(
 
 
 @pytest.mark.parametrize("park", [True, False])
+async def test_a_unique_task_runs_once_though_it_is_redelivered_while_it_runs(
+    jetstream, make_app, locks, server, park
+):
+    app, runs = make_app(broker=jetstream(ack_wait=1), park=park), []
+
+    @app.job(locks.unique())
+    async def job():
+        runs.append(1)
+        await until(lambda: app.pickups > 1)
+
+    await app.start_worker()
+    await app.result(await job.kiq())
+    await until(lambda: not server.client.keys("*:message:*"))  # a parked copy has been dropped
+    await app.stop_workers()
+    assert runs == [1]
+
+
+@pytest.mark.parametrize("jetstream", ["push"], indirect=True)  # a full worker pulls no copy
+@pytest.mark.parametrize("park", [True, False])
 async def test_a_unique_task_runs_once_though_a_full_worker_lets_it_be_redelivered(
     jetstream, make_app, locks, park
 ):
-    app, runs = make_app(broker=jetstream(ack_wait=1, batch=3), park=park, slots=1), []
+    app, runs = make_app(broker=jetstream(ack_wait=1), park=park, slots=1), []
 
     @app.job(locks.unique())
     async def job(n: int):
