@@ -157,8 +157,9 @@ async def test_skip_and_direct_calls(app, locks):
             raise RetryAfter(0)
 
     await app.start_worker()
+    began = time.monotonic()  # the first charge is after this, and before the first body
     await app.call(job)
-    assert calls[1] - calls[0] >= 0.99
+    assert calls[1] - began >= 0.99
     await locks.pause("api", 60)
     for attempt in (app.call(skipper), app.result(await app.send(skipper))):
         with pytest.raises(JobSkipped, match="rate:api"):
