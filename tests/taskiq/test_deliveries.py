@@ -97,8 +97,9 @@ async def test_a_copy_that_gets_its_slot_after_the_original_has_finished(make_ap
     await app.start_worker()
     await app.result(await job.kiq())
     await until(lambda: "finished" in map(server.client.get, server.client.keys("*:running:*")))
+    before = app.pickups  # the broker may have redelivered it too
     await copies[0]()
-    await until(lambda: app.pickups == 2 and not pending(server))
+    await until(lambda: app.pickups > before and not pending(server))
     assert runs == [1]
 
 
