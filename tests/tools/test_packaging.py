@@ -23,7 +23,7 @@ from arq import ArqRedis, Worker
 from aiolocks.integrations.arq import Dispatcher, LockMiddleware
 async def main():
     pool = ArqRedis.from_url(sys.argv[1])
-    await locks.acquire("job.job", ttl=0.7)  # so that it is parked and woken
+    await locks.acquire("job", ttl=0.7)  # so that it is parked and woken
     await Dispatcher(pool, locks).enqueue_job(job)
     worker = Worker(**LockMiddleware(locks)({"functions": [job]}), redis_pool=pool, burst=True)
     await worker.run_check()
