@@ -5,10 +5,10 @@ It uses %r throughout, so that a key cannot forge a log line.
 
 import asyncio
 import logging
-from contextvars import Context
 from dataclasses import dataclass
-from time import monotonic
+from functools import partial
 
+from . import clock
 from .events import Deferred, Event, Lost, Overtaken, Skipped
 
 log = logging.getLogger("aiolocks")
@@ -29,7 +29,7 @@ Topic = tuple[asyncio.AbstractEventLoop, str, str, str]  # and the event's name,
 @dataclass(slots=True)
 class _Flood:
     since: float
-    timer: asyncio.TimerHandle
+    timer: clock.Handle
     count: int = 0
     last: Event | None = None
     longest_line: int = 0
@@ -63,14 +63,15 @@ class EventLog:
 
     def _watch(self, topic: Topic, seconds: float) -> None:
         then = min(2 * seconds, LONGEST_SUMMARY)
-        timer = topic[0].call_later(seconds, self._summarise, topic, then, context=Context())
-        self._floods[topic] = _Flood(monotonic(), timer)
+        timer = clock.call_later(seconds, partial(self._summarise, topic, then))
+        self._floods[topic] = _Flood(clock.monotonic(), timer)
 
     def _summarise(self, topic: Topic, next_in: float | None) -> None:
         flood = self._floods.pop(topic)
         flood.timer.cancel()
         if flood.last is not None:
-            who = f"{flood.count} more like {flood.last.job!r} in {monotonic() - flood.since:.0f} s"
+            lasted = clock.monotonic() - flood.since
+            who = f"{flood.count} more like {flood.last.job!r} in {lasted:.0f} s"
             _write(flood.last, who, flood.longest_line)
             if next_in is not None:
                 self._watch(topic, next_in)

@@ -1,10 +1,9 @@
 """A one-shot timer that only ever moves earlier."""
 
-import asyncio
 from collections.abc import Callable
-from contextvars import Context
 from math import inf
-from time import monotonic
+
+from . import clock
 
 
 class Timer:
@@ -15,19 +14,17 @@ class Timer:
     def __init__(self, callback: Callable[[], object]) -> None:
         self.when = inf  # on the monotonic clock
         self._callback = callback
-        self._handle: asyncio.Handle | None = None
+        self._handle: clock.Handle | None = None
 
     def fire_by(self, when: float) -> None:
         if when < self.when:
             self.cancel()
             self.when = when
-            # An empty context, or the timer would keep its first caller's variables alive.
-            self._handle = asyncio.get_running_loop().call_later(
-                max(when - monotonic(), 0.001), self._fire, context=Context()
-            )
+            delay = max(when - clock.monotonic(), clock.grain)
+            self._handle = clock.call_later(delay, self._fire)
 
     def fire_within(self, seconds: float) -> None:
-        self.fire_by(monotonic() + seconds)
+        self.fire_by(clock.monotonic() + seconds)
 
     def cancel(self) -> None:
         if self._handle is not None:

@@ -1,8 +1,8 @@
 """Logs a lasting problem once when it begins, and once when it is over."""
 
 import logging
-from time import monotonic
 
+from . import clock
 from .timer import Timer
 
 log = logging.getLogger("aiolocks")
@@ -27,7 +27,7 @@ class Trouble:
 
     def began(self, cause: str) -> None:
         """Call it each time that the problem shows. Only the first is logged."""
-        self._last_seen = monotonic()
+        self._last_seen = clock.monotonic()
         if self._since is None:
             self._since = self._last_seen
             log.warning("%s began: %s", self._what, cause)
@@ -35,7 +35,7 @@ class Trouble:
 
     def ended(self) -> None:
         if self._since is not None:
-            log.info("%s is over after %.1f s", self._what, monotonic() - self._since)
+            log.info("%s is over after %.1f s", self._what, clock.monotonic() - self._since)
             self.forget()
 
     def forget(self) -> None:
@@ -46,7 +46,7 @@ class Trouble:
     def _end_when_quiet(self) -> None:
         if self._over_after is None:
             return
-        if (left := self._last_seen + self._over_after - monotonic()) <= 0:
+        if (left := self._last_seen + self._over_after - clock.monotonic()) <= 0:
             self.ended()
         else:
             self._timer.fire_within(left)

@@ -1,11 +1,11 @@
 """`doctor`: is this server fit for locks, and is every parked job being served?"""
 
-import asyncio
 import json
 from argparse import Namespace
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, NamedTuple
 
+from .. import clock
 from ..errors import LockUnavailable
 from ..leases import operator, queues
 from ..leases.space import LockSpace
@@ -139,7 +139,7 @@ async def _parked_jobs(space: LockSpace, lines: list[operator.Line]) -> AsyncIte
 async def _lines(space: LockSpace, lines: list[operator.Line]) -> AsyncIterator[Finding]:
     fronts = await operator.fronts(space, lines, 1)
     if any(each.turn == "open" for front in fronts.values() for each in front):
-        await asyncio.sleep(TURN)  # to see whether those jobs come
+        await clock.sleep(TURN)  # to see whether those jobs come
         fronts = await operator.fronts(space, lines, 1)
     found = await explain(space, fronts)
     for each in found:

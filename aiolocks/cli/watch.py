@@ -9,6 +9,7 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import Any
 
+from .. import clock
 from ..errors import LockUnavailable
 from ..leases import operator
 from ..leases.scope import running_task
@@ -42,7 +43,7 @@ async def watch(locks: Locks, args: Namespace) -> int:
     try:
         with suppress(asyncio.CancelledError):
             while True:
-                began = time.monotonic()
+                began = clock.monotonic()
                 try:
                     found = [each async for each in operator.scan(space, args.pattern, True)]
                     lines = _frame(found, before)
@@ -52,7 +53,7 @@ async def watch(locks: Locks, args: Namespace) -> int:
                 title = f"{args.namespace} at {space.servers.address}  {time.strftime('%X')}"
                 _draw([safe(f"{title}  (Ctrl-C to leave)"), *lines], live)
                 # Each look scans the whole database, so a large one is looked at less often.
-                await asyncio.sleep(min(max(REFRESH, 4 * (time.monotonic() - began)), 10))
+                await clock.sleep(min(max(REFRESH, 4 * (clock.monotonic() - began)), 10))
     finally:
         print(LEAVE * live, end="", flush=True)
     return 0

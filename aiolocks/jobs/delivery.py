@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
-from time import time
 from typing import Any, TypeVar
 
+from .. import clock
 from .rule import IsGone
 from .stamp import Stamp
 
@@ -37,7 +37,7 @@ class Delivery(ABC):
     @property
     def due_at(self) -> float:
         """On the wall clock."""
-        return time()
+        return clock.time()
 
     @abstractmethod
     def retry_error(self) -> Exception:

@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
-from time import monotonic, time
 from typing import Any
 
+from .. import clock
 from ..errors import LockBusy, RetryAfter
 from ..leases.acquire import Acquisition, Standing
 from ..leases.hold import Hold, release
@@ -39,12 +39,12 @@ class DirectCall:
         self._name = name = declaration.function.__name__
         self._call = args, kwargs
         self._standing = Standing()
-        self._began, self._waited = monotonic(), 0.0  # in tries before this one
+        self._began, self._waited = clock.monotonic(), 0.0  # in tries before this one
         self._requests = {}
         if rules := [rule for rule in declaration.own_rules if rule.applies_to_direct_calls]:
             parameters = declaration.parameters
             values = parameters.bind(args, kwargs)
-            arguments = Arguments(declaration.name, values, parameters, (), time())
+            arguments = Arguments(declaration.name, values, parameters, (), clock.time())
             applied = [Applied(r, Keys(r.kind, render(r, arguments), [])) for r in rules]
             ref = JobRef(id=new_id(), name=name)
             self._requests = gather_requests(self._space, applied, lambda: arguments, ref)
@@ -113,7 +113,7 @@ class DirectCall:
     async def _pause(self, error: RetryAfter) -> bool:
         """Whether the call is to wait for its rates and run again."""
         paused = await pause_all(self._space, self._requests, error.seconds)
-        self._waited = monotonic() - self._began
+        self._waited = clock.monotonic() - self._began
         return paused and all(self._time_left(each) > 0 for each in self._requests)
 
     def _time_left(self, request: Request) -> float:

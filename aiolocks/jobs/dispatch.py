@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from time import time
 from typing import Any, NamedTuple
 
+from .. import clock
 from ..errors import JobSkipped
 from ..leases.loop_state import briefly
 from ..store.store import Answer, JobRef
@@ -50,7 +50,7 @@ class Dispatch:
             self.ref["queue"] = queue
         self.permits: list[Permit] = []
         self._call = args, kwargs
-        arguments = job.arguments(args, kwargs, time() + max(delay, 0) * held_back)
+        arguments = job.arguments(args, kwargs, clock.time() + max(delay, 0) * held_back)
         self._rules = job.apply(stamp, lambda: arguments)
         stamp.granted = any(rule.drops_duplicates for rule in job.rules)
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
+from .. import clock
 from ..leases.loop_state import LoopState
 from ..store.replies import Call
 from ..store.store import Answer
@@ -36,7 +36,7 @@ class Inbox:
         self._saturated = False  # no slot has come free for SHARE_AFTER
         self._behind = False  # Redis has due calls that there was no room for
         self._closed = False
-        self._up_since = self._queue_had_a_turn = monotonic()
+        self._up_since = self._queue_had_a_turn = clock.monotonic()
         self._polling: Answer[float | None] | None = None
         self._poll_timer = Timer(self._poll)
         self._share_timer = Timer(self._check_progress)
@@ -57,10 +57,12 @@ class Inbox:
         With only one call waiting the queue gets no turn: if a slow job took that slot, the call's
         key would stand still for as long as the job lasts.
         """
-        return len(self._calls) > 1 and monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
+        return (
+            len(self._calls) > 1 and clock.monotonic() - self._queue_had_a_turn > QUEUE_TURN_EVERY
+        )
 
     def queue_had_a_turn(self) -> None:
-        self._queue_had_a_turn = monotonic()
+        self._queue_had_a_turn = clock.monotonic()
 
     def also_serve(self, queue: str) -> None:
         if not self._closed and queue not in self.queues:
@@ -108,7 +110,7 @@ class Inbox:
             fetching = self._store.fetch(home, call.queue, message_id)
             fetching.add_done_callback(partial(self._fetched, call))
             return
-        self._calls[call.id] = call, monotonic()
+        self._calls[call.id] = call, clock.monotonic()
         self._share_timer.fire_within(SHARE_AFTER)
         self._on_call()
 
@@ -126,11 +128,11 @@ class Inbox:
     def _tend_order(self) -> None:
         """A worker that is full could not start an absent job, so no timeout runs meanwhile."""
         if self._saturated:
-            self._up_since = monotonic()
+            self._up_since = clock.monotonic()
             return
         for shard in self._store.layout.shards:
             for queue in self.queues:
-                tending = self._store.tend_order(shard, queue, monotonic() - self._up_since)
+                tending = self._store.tend_order(shard, queue, clock.monotonic() - self._up_since)
                 tending.add_done_callback(self._tended)
 
     def _tended(self, answer: Answer[float | None]) -> None:
@@ -144,7 +146,7 @@ class Inbox:
 
     def _check_progress(self) -> None:
         if self._calls and not self._saturated:
-            waited = monotonic() - next(iter(self._calls.values()))[1]
+            waited = clock.monotonic() - next(iter(self._calls.values()))[1]
             if waited < SHARE_AFTER:
                 self._share_timer.fire_within(SHARE_AFTER - waited)
             else:

@@ -1,9 +1,8 @@
 """A blocked job: how long it may wait, and leaving its slot without losing its place."""
 
-import asyncio
 from math import inf
-from time import monotonic, time
 
+from .. import clock
 from ..errors import LockBusy
 from ..events import Deferred
 from ..leases.acquire import Acquisition
@@ -37,14 +36,14 @@ class Parking:
     @property
     def waited(self) -> float:
         since = self._delivery.stamp.blocked_since
-        return max(time() - since, 0.0) if since else 0.0
+        return max(clock.time() - since, 0.0) if since else 0.0
 
     def count_block(
         self, wait: Wait, policy: WhenBusy, cause: str, not_before: float | None = None
     ) -> Wait:
         """Settle the delay, or raise LockBusy if the job has waited as long as it may."""
         stamp = self._delivery.stamp
-        stamp.blocked_since = stamp.blocked_since or round(time(), 3)
+        stamp.blocked_since = stamp.blocked_since or round(clock.time(), 3)
         stamp.times_blocked += 1
         if (left := self._time_left(policy)) <= 0:
             holder = str(wait.holder) if wait.holder else None
@@ -61,12 +60,12 @@ class Parking:
         waiter, delivery = acquisition.blocked, self._delivery
         if (body := self._pack(wait)) is None:
             self.announce(wait)
-            await delivery.in_slot(acquisition.wait(monotonic() + self._time_left(policy)))
+            await delivery.in_slot(acquisition.wait(clock.monotonic() + self._time_left(policy)))
             return False
         if (
             wanted := waiter.busy.wanted_ahead
         ) and waiter.busy.position < wanted + waiter.request.limit:
-            until = monotonic() + min(LINGER, self._time_left(policy))
+            until = clock.monotonic() + min(LINGER, self._time_left(policy))
             if await acquisition.wait(until) or self._time_left(policy) <= 0:
                 return False
         message_id, request = delivery.message_id, waiter.request
@@ -101,7 +100,7 @@ class Parking:
             self.parked = False
             exact = wait.reason != "unavailable" and not delivery.stays_queued
             pause = delay if exact else max(min(delay, LONGEST_PAUSE), SHORTEST_PAUSE)
-            await delivery.in_slot(asyncio.sleep(pause))
+            await delivery.in_slot(clock.sleep(pause))
         return left
 
     def announce(self, wait: Wait) -> None:

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from time import monotonic
 from typing import Any, TypeVar
 
+from .. import clock
 from ..errors import LockUnavailable, RetryAfter
 from ..leases import operator
 from ..leases.acquire import Acquisition, no_limit
@@ -70,7 +70,7 @@ async def outlast_body(
         try:
             running = await _mark_running(space, name)
         except LockUnavailable:
-            await asyncio.sleep(1)
+            await clock.sleep(1)
     end()
     if running is not None:
         await running.release()
@@ -84,7 +84,7 @@ async def _mark_running(space: LockSpace, name: str) -> Hold:
 
 
 async def _follow(space: LockSpace, key: str, token: str, terms: dict[str, Any]) -> Hold:
-    asked = monotonic()
+    asked = clock.monotonic()
     hold = await operator.restore(space, key, token, silent=True, **terms)  # the worker reports
     hold.keep_alive(space.loop_state(), asked)
     return hold

@@ -1,8 +1,8 @@
 """One delivery of a message at a time, however often its broker delivers it."""
 
 from functools import partial
-from time import time
 
+from .. import clock
 from ..leases.loop_state import LoopState
 from ..leases.renewer import Heartbeat
 from ..store.replies import MessageState
@@ -62,4 +62,4 @@ class Marker:
         # it, but not before it was sent. Half of it allows for the sender's clock.
         after = self._delivery.redelivers_after
         sent_at: float = self._delivery.stamp.extras.get(SENT_AT, 0)
-        return after is not None and time() - sent_at >= after / 2
+        return after is not None and clock.time() - sent_at >= after / 2

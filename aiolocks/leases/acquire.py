@@ -13,8 +13,8 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from time import monotonic
 
+from .. import clock
 from ..store.failures import Failure
 from ..store.layout import RATE_NAME_PREFIX
 from ..store.store import Answer
@@ -112,7 +112,7 @@ class Acquisition:
 
     async def win(self, max_wait: Callable[[Request], float]) -> list[Hold]:
         """The whole way in place: the leases, or an error and nothing left behind."""
-        began = monotonic()
+        began = clock.monotonic()
         try:
             while not await self.attempt():
                 request = self.blocked.request
@@ -129,7 +129,7 @@ class Acquisition:
             if answers := self.leave():
                 await briefly(asyncio.gather(*answers))
             raise
-        return self.begin(monotonic() - began)
+        return self.begin(clock.monotonic() - began)
 
     def _ask_as_a_chain(self) -> None:
         for request in self._requests:

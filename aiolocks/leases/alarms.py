@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from .. import clock
 from ..store.store import Answer, Store
 from ..timer import Timer
 
@@ -18,7 +19,7 @@ class Alarms:
         }
 
     def set(self, shard: str, seconds: float) -> None:
-        self._timers[shard].fire_within(seconds + 0.002)
+        self._timers[shard].fire_within(seconds + 2 * clock.grain)
 
     def sweep_all(self) -> None:
         for shard in self._store.layout.all_shards:

@@ -1,9 +1,9 @@
 """Owning a lease: its events, losing it and giving it back. renewal.py keeps it alive."""
 
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Literal
 
+from .. import clock
 from ..errors import LockLost
 from ..events import Acquired, Lost, Released
 from ..store.failures import Failure
@@ -60,7 +60,9 @@ class Hold:
 
     @property
     def lost(self) -> bool:
-        return self.loss is not None or (self.state != "ended" and monotonic() >= self.expires)
+        return self.loss is not None or (
+            self.state != "ended" and clock.monotonic() >= self.expires
+        )
 
     def error(self) -> LockLost:
         holder = f"token {self.token} (fence {self.fence})"
@@ -84,7 +86,7 @@ class Hold:
             self.renewal = None
 
     def renew(self, ttl: float, exactly: bool) -> Answer[bool]:
-        sent = monotonic()
+        sent = clock.monotonic()
         expires = sent + ttl * USABLE
         if exactly:  # it may take effect even if no reply comes
             self._expire_at(min(self.expires, expires))
@@ -95,7 +97,7 @@ class Hold:
             if outcome is True:
                 self._expire_at(expires if exactly else max(self.expires, expires))
             elif outcome is False:
-                self.lose("taken" if monotonic() < self.expires else "expired")
+                self.lose("taken" if clock.monotonic() < self.expires else "expired")
 
         store = self.space.loop_state().store
         answer = store.renew(self.request.shard, self.key, self.token, ttl, exactly)
@@ -122,7 +124,7 @@ class Hold:
         """
         store = (self.renewal.loop_state if self.renewal else self.space.loop_state()).store
         self.disown()
-        self._ended_at = now = monotonic()
+        self._ended_at = now = clock.monotonic()
         return self.request.leave(store, self.token, back_in, self.expires - now)
 
     def keep_room(self, seconds: float) -> None:
@@ -139,7 +141,7 @@ class Hold:
             if self._ended_at >= self.expires:
                 return self._report("expired")
             # A release that Redis got late, or never, says nothing against work that ended in time.
-            if was_held is False and monotonic() < self.expires:
+            if was_held is False and clock.monotonic() < self.expires:
                 return self._report("taken")
             if isinstance(was_held, Failure) and was_held.own:
                 self._cause = was_held.reason
@@ -160,7 +162,7 @@ class Hold:
     def _report(self, reason: Reason) -> None:
         self.loss = reason
         if self._reports:
-            held = monotonic() - self.since
+            held = clock.monotonic() - self.since
             self.space.listeners.emit(Lost(self.key, *self._names(), self.fence, held, reason))
 
     def _names(self) -> tuple[str | None, str | None]:

@@ -2,11 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Coroutine
-from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from .. import options
+from .. import clock, options
 from ..errors import LockError
 from ..options import Duration
 from ..store.store import result
@@ -67,7 +66,7 @@ class Lease:
         refuse_reentry(outer, hold.space, hold.key, task)
         if hold.on_loss is not None:
             raise RuntimeError(f"the lease on {hold.key!r} is already in an `async with` block")
-        sent = monotonic()
+        sent = clock.monotonic()
         try:
             await self._renew(hold.request.ttl, exactly=False)
         except asyncio.CancelledError:

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
-from time import monotonic
 from typing import Any, NamedTuple
 
+from .. import clock
 from ..errors import LockLost
 from ..snapshot import Snapshot
 from ..store.failures import Failure
@@ -181,7 +181,7 @@ async def restore(space: LockSpace, key: str, token: str, **terms: Any) -> Hold:
     """`terms` are further fields of its Request."""
     if not isinstance(token, str):
         raise TypeError(f"token must be a str, not {type(token).__name__}")
-    shard, asked = space.layout.shard(key), monotonic()
+    shard, asked = space.layout.shard(key), clock.monotonic()
     found = await result(space.loop_state().store.restore(shard, key, token), key)
     if not found:
         raise LockLost(f"token {token!r} does not hold the lock {key!r}", key, f"token {token}")

@@ -1,9 +1,9 @@
 """Keeping one lease alive, and noticing when that has failed."""
 
 from math import inf
-from time import monotonic
 from typing import Literal, Protocol
 
+from .. import clock
 from ..store.failures import Failure
 from ..store.store import Answer
 from .loop_state import LoopState
@@ -87,4 +87,6 @@ class Renewal:
             self._check_at = renewal_time(sent, self._usual_ttl) if outcome is True else sent
             self.schedule()
             if isinstance(outcome, Failure) and outcome.permanent:  # asking at once would spin
-                self.due = min(monotonic() + hold.request.ttl / 12, hold.expires, self.stop_at)
+                self.due = min(
+                    clock.monotonic() + hold.request.ttl / 12, hold.expires, self.stop_at
+                )

@@ -1,9 +1,9 @@
 """The one timer that keeps everything in an event loop alive."""
 
 from collections.abc import Callable
-from time import monotonic
 from typing import Protocol
 
+from .. import clock
 from ..timer import Timer
 
 
@@ -42,7 +42,7 @@ class Renewer:
         self._timer.cancel()
 
     def _tick(self) -> None:
-        now = monotonic()
+        now = clock.monotonic()
         for item in [item for item in self.kept if item.due <= now]:
             item.tend(now)
         if self.kept:
@@ -58,7 +58,7 @@ class Heartbeat:
         self._renewer = renewer
         self._ttl = ttl
         self._beat = beat
-        self.due = renewal_time(monotonic(), ttl)
+        self.due = renewal_time(clock.monotonic(), ttl)
         renewer.keep(self)
 
     def tend(self, now: float) -> None:

@@ -2,9 +2,9 @@
 
 import asyncio
 from math import inf
-from time import monotonic
 from typing import Literal
 
+from .. import clock
 from ..errors import LockBusy, LockUnavailable
 from ..store.failures import Failure
 from ..store.replies import Busy
@@ -62,15 +62,15 @@ class Waiter:
             # `as_of` was drawn by our last `enter`. A lower fence is from a grant before that,
             # which `enter` found to have expired.
             granted = self._news == "granted" and self._fence > self.busy.as_of
-            if granted and request.renewed and monotonic() < self._sent + request.ttl / 2:
+            if granted and request.renewed and clock.monotonic() < self._sent + request.ttl / 2:
                 return self._hold(self._fence)
-            if monotonic() >= until and not granted:
+            if clock.monotonic() >= until and not granted:
                 if failure is not None:
                     raise failure.error(request.key)
                 return None
             try:
                 async with asyncio.timeout(
-                    None if granted or until == inf else until - monotonic() + 1
+                    None if granted or until == inf else until - clock.monotonic() + 1
                 ):
                     outcome = await (self._stay() if self._is_far_back() else self.enter())
             except TimeoutError:
@@ -81,7 +81,7 @@ class Waiter:
             if (failure := outcome) is not None:
                 if failure.own:
                     raise failure.error(request.key)
-                await self._sleep(monotonic() + RETRY_PAUSE)
+                await self._sleep(clock.monotonic() + RETRY_PAUSE)
                 self._news = "ask again"
 
     def granted(self, fence: int) -> None:
@@ -115,7 +115,7 @@ class Waiter:
         while True:
             answer, self._asked = self._asked or self._ask(False), None
             if isinstance(reply := await answer, int):
-                took = monotonic() - self._sent
+                took = clock.monotonic() - self._sent
                 if took > request.ttl / 2 and not was_slow:
                     was_slow = True  # too little of the lease is left to start work on
                 elif took > request.ttl and request.renewed:
@@ -135,7 +135,7 @@ class Waiter:
                 return reply
 
     def _ask(self, chained: bool) -> Answer[Entry]:
-        self._news, self._sent = "nothing", monotonic()
+        self._news, self._sent = "nothing", clock.monotonic()
         store = self._loop_state.store
         return self.request.enter(store, self.token, self._presence, self.ticket, chained)
 
@@ -145,7 +145,7 @@ class Waiter:
 
     async def _stay(self) -> Hold | Failure | None:
         """A cheap heartbeat. With `enter`, those of a long line would crowd out its hand-offs."""
-        request, sent = self.request, monotonic()
+        request, sent = self.request, clock.monotonic()
         place = (request.shard, request.key, self.token, request.waiter_id or self.token)
         if await self._loop_state.store.stay(*place, self._presence) is not True:
             return await self.enter()
@@ -156,15 +156,14 @@ class Waiter:
         request, loop_state = self.request, self._loop_state
         loop_state.waiters.pop(self.token, None)
         expires = self._sent + request.ttl * USABLE
-        hold = Hold(self._space, request, self.token, fence, monotonic(), expires)
+        hold = Hold(self._space, request, self.token, fence, clock.monotonic(), expires)
         if request.renewed:
             hold.keep_alive(loop_state, self._sent)
         return hold
 
     async def _sleep(self, until: float) -> None:
-        loop = self._loop_state.store.loop
-        self._bell = loop.create_future()
-        timer = loop.call_later(until - monotonic(), self._ring)
+        self._bell = self._loop_state.store.loop.create_future()
+        timer = clock.call_later(until - clock.monotonic(), self._ring)
         try:
             await self._bell
         finally:

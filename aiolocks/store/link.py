@@ -5,12 +5,12 @@ import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import Any, Protocol
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
+from .. import clock
 from ..trouble import Trouble
 from . import script, survey
 from .endpoint import Endpoint, ask, hang_up
@@ -80,7 +80,7 @@ class Link:
         It holds for `ttl`, so call it with each renewal.
         """
         timeout = max(ttl // 2, 1) / 4  # an eighth of `ttl`, rounded so that there are only a few
-        self._hurries[timeout] = max(self._hurries.get(timeout, 0), monotonic() + ttl)
+        self._hurries[timeout] = max(self._hurries.get(timeout, 0), clock.monotonic() + ttl)
 
     def submit(
         self,
@@ -92,7 +92,7 @@ class Link:
         """Queue an operation: its name, its shard and its arguments."""
         answer: Answer[Any] = asyncio.Future(loop=self.loop)
         pipe = self._pipes[operation[1]]
-        pipe.queued.append((operation, answer, monotonic(), try_for, body, decode))
+        pipe.queued.append((operation, answer, clock.monotonic(), try_for, body, decode))
         if pipe.task is None or pipe.task.done():
             pipe.start()
         return answer
@@ -121,7 +121,7 @@ class Link:
     def reply_timeout(self) -> float:
         hurries = self._hurries
         while hurries:
-            if hurries[shortest := min(hurries)] > monotonic():
+            if hurries[shortest := min(hurries)] > clock.monotonic():
                 return min(shortest, REPLY_TIMEOUT)
             del hurries[shortest]
         return REPLY_TIMEOUT

@@ -11,12 +11,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from math import inf
-from time import monotonic
 from typing import Any, Protocol, TypeVar
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError as RedisConnectionError
 
+from .. import clock
 from . import script
 from .endpoint import hang_up
 from .failures import Failure
@@ -91,7 +91,7 @@ class Pipe:
     def start(self) -> None:
         """Make sure that what is queued gets sent. The task lives only while there is work."""
         if self.task is None or self.task.done():
-            loop, self._passed_at = self._link.loop, monotonic()
+            loop, self._passed_at = self._link.loop, clock.monotonic()
             self.task = loop.create_task(self._run(), name="aiolocks pipe", context=Context())
 
     async def leave_server(self) -> None:
@@ -136,7 +136,7 @@ class Pipe:
         queued, in_flight, watchdog = self.queued, self._in_flight, self._watchdog
         async with watchdog.watch():
             while queued or in_flight:
-                if self._has_company or monotonic() - self._passed_at > 2 * BUSY_PASS:
+                if self._has_company or clock.monotonic() - self._passed_at > 2 * BUSY_PASS:
                     await self._gather()
                 while queued and len(in_flight) < BATCHES_IN_FLIGHT:
                     if self._connection is None:  # or redis-py would reconnect to the same server
@@ -151,26 +151,26 @@ class Pipe:
                 self._has_company |= bool(queued)
                 self._answer(reply)
                 # Callers now queue their next step, and Redis works on it while we read on.
-                self.answered_at = self._passed_at = monotonic()
+                self.answered_at = self._passed_at = clock.monotonic()
                 await asyncio.sleep(0)
 
     def _patience(self) -> float:
-        if self._extra_patience and monotonic() > self._patient_until:
+        if self._extra_patience and clock.monotonic() > self._patient_until:
             self._extra_patience = 0.0
         return self._link.reply_timeout() + self._extra_patience
 
     def _grow_patient(self) -> None:
         self._extra_patience = min(self._extra_patience + PATIENCE_STEP, MOST_EXTRA_PATIENCE)
-        self._patient_until = monotonic() + PATIENT_FOR
+        self._patient_until = clock.monotonic() + PATIENT_FOR
 
     async def _gather(self) -> None:
         queued, quiet_passes, before = self.queued, 0, len(self.queued)
         while 0 < len(queued) < FEW and quiet_passes < QUIET_PASSES:
-            began = monotonic()
+            began = clock.monotonic()
             if began - queued[0][2] > GATHER_FOR:
                 break
             await asyncio.sleep(0)
-            took = monotonic() - began
+            took = clock.monotonic() - began
             self._busy_pass = min(self._busy_pass, BUSY_FACTOR * took)
             quiet_passes = 0 if took > self._busy_pass else quiet_passes + 1
         if before:
@@ -240,10 +240,10 @@ class Pipe:
             self._link.keeps_failing(self, failure)
             self._give_up(failure)
             pause = 0.005 * 2 ** min(self._failures, 10)
-            await asyncio.sleep(min(pause, self._link.reply_timeout() / 6))
+            await clock.sleep(min(pause, self._link.reply_timeout() / 6))
 
     def _give_up(self, failure: Failure) -> None:
-        now, kept = monotonic(), []
+        now, kept = clock.monotonic(), []
         for operation in self.queued:
             _, answer, queued_at, try_for, _, _ = operation
             age = inf if failure.permanent else now - queued_at

@@ -10,6 +10,7 @@ from redis.asyncio.connection import AbstractConnection, Connection, SSLConnecti
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.exceptions import ConnectionError as RedisConnectionError
 
+from .. import clock
 from .endpoint import FAILURES, Endpoint, ask, hang_up, is_from_redis_py
 from .watchdog import within
 
@@ -139,4 +140,4 @@ class Follower:
                 log.debug("no sentinel answers (%s), so the primary stays", type(error).__name__)
             else:
                 await self._on_answer(primary)
-            await asyncio.sleep(CHECK_EVERY)
+            await clock.sleep(CHECK_EVERY)

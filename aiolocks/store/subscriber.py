@@ -8,12 +8,12 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from time import monotonic
 from typing import Any
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ResponseError
 
+from .. import clock
 from ..trouble import Trouble
 from .endpoint import ask, hang_up
 from .servers import Servers
@@ -80,10 +80,10 @@ class Subscriber:
                 cause = self._servers.explain(error)
                 log.debug("no wake-ups for now: %s", cause)
                 if self._failing_since is None:
-                    self._failing_since = monotonic()
+                    self._failing_since = clock.monotonic()
                 elif fails_alone and self._server_answered_since(self._failing_since):
                     self._warn(f"their connection fails ({cause})")
-            await asyncio.sleep(self._pause)
+            await clock.sleep(self._pause)
             self._pause = min(2 * self._pause + 0.01, 0.5)
 
     async def _connect_and_listen(self) -> None:

@@ -6,7 +6,8 @@ However long a pass of the event loop takes, it is at most one tick.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from contextvars import Context
+
+from .. import clock
 
 # Each is well above the passes that the work takes when the server answers at once.
 _TICKS_FOR_A_REPLY = 4
@@ -22,7 +23,7 @@ class Watchdog:
         self._ticks = ticks
         self._interval = 0.0
         self._timeout: asyncio.Timeout | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: clock.Handle | None = None
 
     def watch(self) -> asyncio.Timeout:
         """A block that raises TimeoutError unless `quiet_ticks` is reset every so often."""
@@ -40,8 +41,7 @@ class Watchdog:
     def _arm(self) -> None:
         self.stop()
         self._interval = self._patience() / self._ticks
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(self._interval, self._tick, context=Context())
+        self._timer = clock.call_later(self._interval, self._tick)
 
     def _tick(self) -> None:
         assert self._timeout is not None

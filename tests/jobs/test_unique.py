@@ -508,7 +508,7 @@ async def test_a_tick_admits_one_job_however_late_in_it_the_second_comes(
     await app.start_worker()
     dropped = []
     for second in (0, 56, 59.9, 60, 116, 56):  # the last sender's clock lags
-        monkeypatch.setattr("aiolocks.jobs.dispatch.time", lambda s=second: 60 * 30_000_000 + s)
+        monkeypatch.setattr("aiolocks.clock.time", lambda s=second: 60 * 30_000_000 + s)
         dropped.append(await is_duplicate(app, events, job))
     assert dropped == [False, True, True, False, True, True]
     await until(lambda: app.pickups == 2)

@@ -6,7 +6,8 @@ import pytest
 from testbed.processes import ROOT
 
 LAYERS = [
-    {"errors", "events", "snapshot", "extras", "timer"},
+    {"errors", "events", "snapshot", "extras", "clock"},
+    {"timer"},
     {"trouble", "frameworks"},
     {"store"},
     {"options"},

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from itertools import takewhile
-from time import monotonic
 from types import MethodType
 from typing import Any, Protocol, cast
 
@@ -275,15 +274,16 @@ class _CancelledInBody(asyncio.Future[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         if self._cancel_by is None and not self.done():
-            self._cancel_by = monotonic() + STOP_WITHIN
+            self._cancel_by = self.get_loop().time() + STOP_WITHIN
             self._try_to_cancel(self._cancel_by)
         return not self.done()
 
     def _try_to_cancel(self, deadline: float) -> None:
-        if self._is_in_body() or monotonic() > deadline:  # a hook of the user's may never end
+        loop = self.get_loop()
+        if self._is_in_body() or loop.time() > deadline:  # a hook of the user's may never end
             self._task.cancel()
         elif not self._task.done():
-            self.get_loop().call_later(0.002, self._try_to_cancel, deadline)
+            loop.call_later(0.002, self._try_to_cancel, deadline)
 
     def _task_ended(self, task: "asyncio.Task[Any]") -> None:
         if task.cancelled():

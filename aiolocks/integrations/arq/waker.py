@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Coroutine, Mapping
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from typing import Any
 
-from ... import frameworks
+from ... import clock, frameworks
 from ...jobs.inbox import Inbox
 from ...jobs.job import Job
 from ...leases.space import LockSpace
@@ -62,8 +62,7 @@ class Waker:
     def pull_in(self, seconds: float) -> None:
         """A job comes due then, and should not have to wait for the next poll."""
         if seconds < LONGEST_TIMER:
-            loop = asyncio.get_running_loop()
-            loop.call_later(seconds + 0.002, self.slot_handed_back, context=Context())
+            clock.call_later(seconds + 2 * clock.grain, self.slot_handed_back)
 
     def advance(self) -> None:
         """Give the free slots to called jobs, and now and then to the queue."""
@@ -130,7 +129,7 @@ class Waker:
                 return
             if state in ("gone", "later") or (state == "due" and not self._worker.takes_jobs):
                 break
-            await asyncio.sleep(pause)
+            await clock.sleep(pause)
             state = await self._wake(call)
         if state == "running" and await self._clear_stale_marker(call):
             store.share(call.shard, call.queue, call.id)

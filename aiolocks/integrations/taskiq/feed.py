@@ -7,10 +7,10 @@ stand still until the backlog was gone.
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from time import monotonic
 
 from taskiq import AckableMessage
 
+from ... import clock
 from ...jobs.inbox import Inbox
 from ...leases.loop_state import LoopState
 from ...timer import Timer
@@ -98,7 +98,7 @@ class Feed:
                 if self._ahead is None:
                     if (message := await anext(self._source, None)) is None:
                         return
-                    self._ahead, self._read_at = message, monotonic()
+                    self._ahead, self._read_at = message, clock.monotonic()
                     self._arrived.set()
                     if isinstance(message, bytes):
                         self._timer.fire_within(HAND_BACK_AFTER)
@@ -106,7 +106,7 @@ class Feed:
 
     def _watch_read_ahead(self) -> None:
         # A broker without acknowledgements has forgotten it, so a kill would lose it.
-        if monotonic() < self._read_at + HAND_BACK_AFTER:
+        if clock.monotonic() < self._read_at + HAND_BACK_AFTER:
             self._timer.fire_by(self._read_at + HAND_BACK_AFTER)
         elif self._ahead is not None:
             self._loop_state.spawn(self._hand_back())

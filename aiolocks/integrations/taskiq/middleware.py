@@ -9,7 +9,7 @@ from typing import Any
 from taskiq import AsyncBroker, InMemoryBroker, TaskiqMessage, TaskiqMiddleware, TaskiqResult
 from taskiq.brokers.shared_broker import AsyncSharedBroker
 
-from ... import options
+from ... import clock, options
 from ...errors import LockError, LockUnavailable
 from ...jobs.admission import admitted
 from ...jobs.holding import held_dispatches
@@ -168,7 +168,7 @@ class _Hooks(TaskiqMiddleware):
                     self._worker.queue = self._serving.queue or ""
                 return
             except LockUnavailable:
-                await asyncio.sleep(1)
+                await clock.sleep(1)
 
 
 def _is_coming_again() -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from hashlib import blake2b
-from time import time
 from typing import Any, Literal, NoReturn, TypeVar
 
 from taskiq import (
@@ -18,6 +17,7 @@ from taskiq import (
 )
 from taskiq.exceptions import NoResultError
 
+from ... import clock
 from ...errors import JobSkipped, LockBusy, RetryAfter
 from ...jobs.delivery import Delivery, Interrupted
 from ...jobs.job import Job
@@ -186,7 +186,7 @@ class Pickup(Delivery):
         if not (self.queue and await run.parking.park_anew(stamp.attempt, delay, body)):
             for answer in run.end(Queued(delay)):  # others may have its locks meanwhile
                 await answer
-            await asyncio.sleep(delay)
+            await clock.sleep(delay)
             stamp.parked = False
             await self._hand_back(rewrite(worker.broker, message, **{LABEL: stamp.dumps()}).message)
         elif worker.inbox is not None:
@@ -200,8 +200,8 @@ class Pickup(Delivery):
         if isinstance(broker := self._worker.broker, InMemoryBroker):
             internals.deliver_in_memory(broker, body)
             return
-        while not await self._worker.hand_back(body):  # noqa: ASYNC110 - it is a retry
-            await asyncio.sleep(HAND_BACK_EVERY)
+        while not await self._worker.hand_back(body):
+            await clock.sleep(HAND_BACK_EVERY)
 
     async def _refuse(self, error: Exception) -> None:
         message, skipped = self._message, isinstance(error, JobSkipped)
@@ -253,7 +253,7 @@ class Pickup(Delivery):
 
 def next_try(stamp: Stamp) -> Stamp:
     stamp = stamp.for_attempt(new_id())
-    stamp.extras = {**stamp.extras, SENT_AT: round(time(), 1)}
+    stamp.extras = {**stamp.extras, SENT_AT: round(clock.time(), 1)}
     return stamp
 
 

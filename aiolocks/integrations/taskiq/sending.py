@@ -7,10 +7,10 @@ whatever that raises, and builds the handle after `post_send`, so that is where 
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from time import time
 
 from taskiq import AsyncBroker, BrokerMessage, TaskiqMessage
 
+from ... import clock
 from ...errors import LockError
 from ...jobs.dispatch import Dispatch, Dropped
 from ...jobs.holding import holding
@@ -70,7 +70,7 @@ class Sender:
                 # Dropped here, it would leave its pipeline waiting for ever. The worker claims it.
                 dispatch, stamp.granted = None, False
         if stamp is not None:
-            stamp.attempt, stamp.extras[SENT_AT] = stamp.dispatch, round(time(), 1)
+            stamp.attempt, stamp.extras[SENT_AT] = stamp.dispatch, round(clock.time(), 1)
             message.labels[LABEL] = stamp.dumps()
         _prepared.set(_Outgoing(message, message.labels.get(LABEL), dispatch))
 

@@ -1,12 +1,12 @@
 """Where a worker parks its blocked messages, and which parked messages it takes."""
 
-import asyncio
 import logging
 import shlex
 from contextlib import aclosing, suppress
 
 from taskiq import AsyncBroker
 
+from ... import clock
 from ...errors import LockError, LockUnavailable
 from ...jobs.inbox import Inbox
 from ...jobs.rule import Rule
@@ -79,7 +79,7 @@ class Serving:
                 for queue in await queues.count_messages(self._space):
                     if queue not in inbox.queues:
                         await self._consider(inbox, queue)
-            await asyncio.sleep(pause)
+            await clock.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
     async def _consider(self, inbox: Inbox, queue: str) -> None:

@@ -1,10 +1,10 @@
 """`unique`: a dispatch is dropped while another has the claim on its key."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ... import clock
 from ...leases.renewer import Heartbeat
 from ...leases.request import Request
 from ...leases.space import LockSpace
@@ -139,7 +139,7 @@ class Claim(Permit):
         replaces, pause = self._parent._ref["id"] if self._parent else "", FIRST_PAUSE
         while (rival := await self.take_if_free(replaces)) is not None:
             if rival.owner == SENDING:  # which may yet fail, and whose job cannot be looked up
-                await asyncio.sleep(pause)
+                await clock.sleep(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
             elif not self._rule.outlives_job and self._is_gone and await self._is_gone(rival):
                 replaces = rival.holder.token
