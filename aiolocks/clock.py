@@ -29,6 +29,14 @@ def call_later(seconds: float, callback: Callable[[], object]) -> Handle:
     return asyncio.get_running_loop().call_later(seconds, callback, context=Context())
 
 
+def lull() -> float:
+    """For how long it is certain that no process will die and no notice will be lost.
+
+    Heartbeats and polls add this to their period, so that a virtual day need not play each of them.
+    """
+    return 0.0
+
+
 async def sleep(seconds: float) -> None:
     over = asyncio.Event()
     timer = call_later(seconds, over.set)

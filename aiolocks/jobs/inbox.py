@@ -119,7 +119,7 @@ class Inbox:
             self._store.dismiss(pointer.shard, pointer.key, pointer.waiter_id, "gone")
 
     def _poll(self) -> None:
-        self.look_in(POLL_EVERY)
+        self.look_in(POLL_EVERY + clock.lull())
         if self._polling is None or self._polling.done():
             self._loop_state.alarms.sweep_all()
             self.ring(None)

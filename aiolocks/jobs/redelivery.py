@@ -29,7 +29,7 @@ class Marker:
 
     async def begin(self) -> MessageState:
         if self._heartbeat is None:
-            renew = partial(self._store.renew_marker, *self._marker, self._ttl)
+            renew = partial(self._store.renew_marker, *self._marker)
             self._heartbeat = Heartbeat(self._loop_state.renewer, self._ttl, renew)
         was_parked = bool(self._delivery.parked_in)
         return await result(self._store.begin(*self._marker, self._ttl, was_parked))

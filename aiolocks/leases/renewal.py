@@ -71,20 +71,21 @@ class Renewal:
         elif self in self.loop_state.renewer.kept:  # an earlier item's loss may have ended this one
             self._check_at = None
             self._hurry()
-            answer = hold.renew(hold.request.ttl, exactly=False)
-            answer.add_done_callback(lambda _: self._answered(now, answer.result()))
+            lull = clock.lull()
+            answer = hold.renew(hold.request.ttl + lull, exactly=False)
+            answer.add_done_callback(lambda _: self._answered(now, lull, answer.result()))
             self.schedule()
 
     def _hurry(self) -> None:
         if (ttl := self._hold.request.ttl) < _SHORT_TTL:
             self.loop_state.store.link.hurry_for(ttl)
 
-    def _answered(self, sent: float, outcome: bool | Failure) -> None:
+    def _answered(self, sent: float, lull: float, outcome: bool | Failure) -> None:
         hold = self._hold
         if isinstance(outcome, Failure) and outcome.own:
             hold.lose("taken", outcome.reason)
         elif self in self.loop_state.renewer.kept:
-            self._check_at = renewal_time(sent, self._usual_ttl) if outcome is True else sent
+            self._check_at = renewal_time(sent, self._usual_ttl + lull) if outcome is True else sent
             self.schedule()
             if isinstance(outcome, Failure) and outcome.permanent:  # asking at once would spin
                 self.due = min(

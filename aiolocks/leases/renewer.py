@@ -50,11 +50,11 @@ class Renewer:
 
 
 class Heartbeat:
-    """Calls `beat` in time to keep up something that lasts `ttl`, until it is stopped."""
+    """Keeps up something that lasts `ttl`, until it is stopped. `beat` is given its new length."""
 
     __slots__ = ("_beat", "_renewer", "_ttl", "due")
 
-    def __init__(self, renewer: Renewer, ttl: float, beat: Callable[[], object]) -> None:
+    def __init__(self, renewer: Renewer, ttl: float, beat: Callable[[float], object]) -> None:
         self._renewer = renewer
         self._ttl = ttl
         self._beat = beat
@@ -62,8 +62,9 @@ class Heartbeat:
         renewer.keep(self)
 
     def tend(self, now: float) -> None:
-        self.due = renewal_time(now, self._ttl)
-        self._beat()
+        ttl = self._ttl + clock.lull()
+        self.due = renewal_time(now, ttl)
+        self._beat(ttl)
 
     def taken(self, token: str) -> None:
         """It keeps no lease."""

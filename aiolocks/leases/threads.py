@@ -13,6 +13,7 @@ from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from .. import clock
 from ..errors import LockUnavailable
 from ..timer import Timer
 
@@ -36,7 +37,7 @@ class _Background:
 
     def _look(self) -> None:
         if self._looks:
-            self._timer.fire_within(LOOK_EVERY)
+            self._timer.fire_within(LOOK_EVERY + clock.lull())
         for look in self._looks.values():
             look()
 

@@ -28,7 +28,7 @@ class DroppedFromLine(Exception):
 class Waiter:
     __slots__ = (
         *("request", "token", "ticket", "busy", "_space", "_loop_state", "_presence"),
-        *("_sent", "_news", "_fence", "_bell", "_asked"),
+        *("_lull", "_sent", "_news", "_fence", "_bell", "_asked"),
     )
 
     busy: Busy  # set once `enter` has returned None
@@ -50,6 +50,7 @@ class Waiter:
         ttl = request.ttl
         presence = ttl if request.renewed else min(max(ttl, 1.0), space.ttl)
         self._presence = presence if request.joins_line else 0
+        self._lull = 0.0  # what its last heartbeat added to that
         loop_state.waiters[self.token] = self
         loop_state.store.link.subscriber.start()
 
@@ -58,7 +59,7 @@ class Waiter:
         request, failure = self.request, None
         while True:
             if self._news == "nothing":
-                await self._sleep(min(self._sent + self._presence / 3, until))
+                await self._sleep(min(self._sent + (self._presence + self._lull) / 3, until))
             # `as_of` was drawn by our last `enter`. A lower fence is from a grant before that,
             # which `enter` found to have expired.
             granted = self._news == "granted" and self._fence > self.busy.as_of
@@ -68,6 +69,7 @@ class Waiter:
                 if failure is not None:
                     raise failure.error(request.key)
                 return None
+            self._lull = clock.lull()
             try:
                 async with asyncio.timeout(
                     None if granted or until == inf else until - clock.monotonic() + 1
@@ -136,8 +138,8 @@ class Waiter:
 
     def _ask(self, chained: bool) -> Answer[Entry]:
         self._news, self._sent = "nothing", clock.monotonic()
-        store = self._loop_state.store
-        return self.request.enter(store, self.token, self._presence, self.ticket, chained)
+        store, presence = self._loop_state.store, self._presence + self._lull
+        return self.request.enter(store, self.token, presence, self.ticket, chained)
 
     def _is_far_back(self) -> bool:
         quiet = self._news == "nothing" and self.request.renewed and not self.request.ordered
@@ -147,7 +149,7 @@ class Waiter:
         """A cheap heartbeat. With `enter`, those of a long line would crowd out its hand-offs."""
         request, sent = self.request, clock.monotonic()
         place = (request.shard, request.key, self.token, request.waiter_id or self.token)
-        if await self._loop_state.store.stay(*place, self._presence) is not True:
+        if await self._loop_state.store.stay(*place, self._presence + self._lull) is not True:
             return await self.enter()
         self._sent = sent
         return None

@@ -44,7 +44,9 @@ class Subscriber:
         self._trouble = Trouble(f"the lack of wake-ups from Redis at {servers.address}")
         self._failing_since: float | None = None
         self._pinged = False
-        self._watchdog = Watchdog(lambda: CONNECT_TIMEOUT if self._pinged else PING_EVERY)
+        self._watchdog = Watchdog(
+            lambda: CONNECT_TIMEOUT if self._pinged else PING_EVERY + clock.lull()
+        )
         self._pause = 0.0
 
     def start(self) -> None:

@@ -81,7 +81,7 @@ class Waker:
             else:
                 return
         if inbox:  # jobs without locks end without telling us
-            self._timer.fire_within(SLOT_CHECK)
+            self._timer.fire_within(SLOT_CHECK + clock.lull())
 
     async def close(self) -> None:
         self.stop()

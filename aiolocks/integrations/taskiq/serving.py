@@ -79,7 +79,7 @@ class Serving:
                 for queue in await queues.count_messages(self._space):
                     if queue not in inbox.queues:
                         await self._consider(inbox, queue)
-            await clock.sleep(pause)
+            await clock.sleep(pause + clock.lull())
             pause = min(2 * pause, LONGEST_PAUSE)
 
     async def _consider(self, inbox: Inbox, queue: str) -> None:

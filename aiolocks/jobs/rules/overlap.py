@@ -101,7 +101,7 @@ class Reservation(Permit):
         self._place = (store.layout.shard(key), key, ref["id"])
         self.answer = store.reserve(self._place[0], key, ref, SEND_GRACE)
         self._heartbeat = Heartbeat(
-            loop_state.renewer, SEND_GRACE, lambda: store.expect(*self._place, SEND_GRACE)
+            loop_state.renewer, SEND_GRACE, lambda grace: store.expect(*self._place, grace)
         )
 
     def end(self, outcome: Outcome) -> Answer[Any]:

@@ -178,8 +178,8 @@ class Claim(Permit):
             self._shard, self._key, self._ref, self._owner, self._ttl, replaces
         )
 
-    def _renew(self) -> None:
-        self._pass(self._owner, self._owner, self._ttl)
+    def _renew(self, ttl: float) -> None:
+        self._pass(self._owner, self._owner, ttl)
 
     def _pass(self, expected: str, owner: str, ttl: float) -> Answer[bool]:
         return self._store.pass_claim(self._shard, self._key, self._ref["id"], expected, owner, ttl)
