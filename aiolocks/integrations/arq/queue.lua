@@ -29,7 +29,12 @@ local function enqueue(queue, id, score, expiry, payload)
   end
   if tonumber(score) <= NOW then
     -- Several sends fit in a millisecond, and equal scores would run in the order of their ids.
-    local ties = redis.call('ZCOUNT', queue, score - 1, '(' .. score)
+    -- Workers may have taken the first of them, so counting once would not get behind the last.
+    local ties = 0
+    repeat
+      local behind = redis.call('ZCOUNT', queue, score - 1 + ties / 1024, '(' .. score)
+      ties = ties + behind
+    until behind == 0
     score = score - 1 + math.min(ties, 1023) / 1024
   end
   redis.call('PSETEX', PAYLOAD .. id, expiry, payload)
