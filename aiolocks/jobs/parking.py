@@ -52,7 +52,8 @@ class Parking:
         delay = wait.delay
         if delay is None:
             delay = delay_in_line(policy.backoff, stamp.times_blocked, wait.position)
-            delay += not_before or 0
+            # A job in a line will be called, so it comes back by itself only in case that fails.
+            delay += not_before or (clock.lull() if wait.position else 0)
         return wait._replace(delay=min(delay, left))
 
     async def stand_in_line(self, acquisition: Acquisition, wait: Wait, policy: WhenBusy) -> bool:
