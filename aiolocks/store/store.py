@@ -69,20 +69,14 @@ async def result(answer: Answer[T], key: str | None = None) -> T:
 
 
 class Store:
-    def __init__(
-        self,
-        servers: Servers,
-        layout: Layout,
-        client: Client,
-        make_link: Callable[..., Link] = Link,
-    ) -> None:
+    def __init__(self, servers: Servers, layout: Layout, client: Client) -> None:
         self.servers = servers
         self.layout = layout
         self.served_queues = client.served_queues
         self.catch_up = client.catch_up
         self._client = client
         self._serials = count(1)
-        self.link = make_link(servers, layout, self)
+        self.link = Link(servers, layout, self)
         self.loop = self.link.loop
         self._submit = self.link.submit
 

@@ -16,8 +16,8 @@ LAYERS = [
     {"leases"},
     {"jobs"},
     {"locks"},
-    {"integrations.arq", "integrations.taskiq", "metrics", "testing"},
-    {"cli"},
+    {"integrations.arq", "integrations.taskiq", "metrics"},
+    {"cli", "testing"},
     {"__init__", "__main__", "integrations.__init__"},
 ]
 
