@@ -1,5 +1,6 @@
-"""Random batches against the promises in model.py, on a real server with a clock that we set.
+"""Random batches against the promises in model.py, with a clock that we set.
 
+They run on a real server and on the one in memory, so that the two cannot drift apart.
 Every batch is sent twice, as after a lost reply, and mixes in operations that have to fail.
 """
 
@@ -24,11 +25,11 @@ WAITING = ("sending", "waiting", "parked")
 SEEDS, BATCHES = 40, 60
 
 DAMAGE = [
-    ("RPUSH", "lock:bad-type", "x"),
+    ("LPUSH", "lock:bad-type", "x"),
     ("SET", "lock:bad-value", "x"),
     ("SET", "waiters:bad-waiters", "x"),
     ("SET", "lane:ordered:bad-lane", "x"),
-    ("RPUSH", "claim:bad-type", "x"),
+    ("LPUSH", "claim:bad-type", "x"),
     ("SET", "calls:bad-queue", "x"),
 ]
 

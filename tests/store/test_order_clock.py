@@ -11,8 +11,8 @@ from aiolocks.store import script
 from testbed.processes import ROOT
 from testbed.servers import leftovers
 
+from ..faults.test_mixed_versions import RELEASE
 from .model import TURN
-from .test_mixed_versions import RELEASE
 from .test_model import NEVER, PREFIX, SHARD, YEAR_2100, load
 
 TIMEOUT, WEEK = 10_000, 7 * 24 * 3600 * 1000

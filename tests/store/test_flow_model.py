@@ -1,5 +1,6 @@
-"""Random histories of rates and debounce, on a real server with a clock that we set.
+"""Random histories of rates and debounce, with a clock that we set.
 
+They run on a real server and on the one in memory, so that the two cannot drift apart.
 Every batch is sent twice, as after a lost reply. Each caller is a generator that yields an
 operation and is sent its result, or yields the number of rounds for which it is away.
 """
