@@ -22,11 +22,12 @@ class App:
     ready = "redis_version="
 
     def __init__(self, url, locks, *, slots=10, middleware=True, queue="arq:queue", **settings):
+        """`url` may be a route to a simulated server."""
         self.url, self.locks, self.slots, self.queue = url, locks, slots, queue
         self.settings, self.middleware = settings, middleware
         self.functions, self.workers, self.pickups = [], [], 0
         self.on_pickup = lambda: None
-        self.pool = ArqRedis.from_url(url)
+        self.pool = ArqRedis.from_url(url) if type(url) is str else ArqRedis(url.pool())
         self.pool.default_queue_name = queue
         self.pool.job_serializer = settings.get("job_serializer")
         self.pool.job_deserializer = settings.get("job_deserializer")
@@ -101,13 +102,16 @@ class App:
 
         settings = {
             "functions": self.functions,
-            "redis_settings": RedisSettings.from_dsn(self.url),
             "queue_name": self.queue,
             "max_jobs": self.slots,
             "on_job_start": on_job_start,
             **self.settings,
             **overrides,
         }
+        if type(self.url) is str:
+            settings.setdefault("redis_settings", RedisSettings.from_dsn(self.url))
+        else:
+            settings.setdefault("redis_pool", ArqRedis(self.url.pool()))
         return LockMiddleware(self.locks)(settings) if self.middleware else settings
 
     async def start_worker(self, **overrides):

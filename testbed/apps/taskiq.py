@@ -46,6 +46,7 @@ class App:
         broker="stream",
         park=None,
         middlewares=None,
+        results=None,
         flags=(),
         **options,
     ):
@@ -53,7 +54,7 @@ class App:
         self.workers, self.pickups = [], 0
         self.on_pickup = lambda: None
         self.broker = make_broker(broker, url, queue, **options) if type(broker) is str else broker
-        self.broker.with_result_backend(RedisAsyncResultBackend(url))
+        self.broker.with_result_backend(results or RedisAsyncResultBackend(url))
         self._kick, self._instead = self.broker.kick, None
         self.broker.kick = self._intercepted_kick
         if middlewares is None:

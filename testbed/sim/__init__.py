@@ -1,0 +1,1 @@
+"""The deterministic simulator. docs/simulator.md says how to run it and how to extend it."""
