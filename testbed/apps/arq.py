@@ -57,8 +57,8 @@ class App:
     async def send_later(self, delay, job, *args):
         return await self.send(job, *args, _defer_by=delay)
 
-    async def send_as(self, job_id, job, *args):
-        return await self.send(job, *args, _job_id=job_id)
+    async def send_as(self, job_id, job, *args, delay=0):
+        return await self.send(job, *args, _job_id=job_id, _defer_by=delay or None)
 
     async def failure_of(self, job_id):
         info = await Job(job_id, self.pool, self.queue).result_info()

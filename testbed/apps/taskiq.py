@@ -81,8 +81,9 @@ class App:
         """Redis brokers ignore the label, and deliver at once."""
         return await job.kicker().with_labels(delay=delay).kiq(*args)
 
-    async def send_as(self, job_id, job, *args):
-        return await job.kicker().with_task_id(job_id).kiq(*args)
+    async def send_as(self, job_id, job, *args, delay=0):
+        labels = {"delay": delay} if delay else {}
+        return await job.kicker().with_task_id(job_id).with_labels(**labels).kiq(*args)
 
     def handle(self, job_id):
         return AsyncTaskiqTask(job_id, self.broker.result_backend)
