@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-_running = set()
+_running, _claims = set(), []
 
 
 @atexit.register
@@ -24,6 +24,8 @@ def _stop_all():
     for process in list(_running):
         if process.owner == os.getpid():
             process.kill()
+    for claim in _claims:
+        claim.close()
 
 
 def exit_on_sigterm():
@@ -32,13 +34,22 @@ def exit_on_sigterm():
 
 
 def free_port():
-    """Below the ephemeral range, so that no outgoing connection takes it during a restart."""
+    """Below the ephemeral range, so that no outgoing connection takes it during a restart.
+
+    The UDP port of that number stays bound for a time, which keeps other test processes off it.
+    """
     while True:
         port = random.SystemRandom().randrange(10_000, 20_000)
+        claim = socket.socket(type=socket.SOCK_DGRAM)
         with socket.socket() as probe, socket.socket() as cluster_bus, suppress(OSError):
+            claim.bind(("127.0.0.1", port))
             probe.bind(("127.0.0.1", port))
             cluster_bus.bind(("127.0.0.1", port + 10_000))
+            _claims.append(claim)
+            if len(_claims) > 32:
+                _claims.pop(0).close()
             return port
+        claim.close()
 
 
 async def until(condition, timeout=15, every=0.01):
