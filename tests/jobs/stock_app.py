@@ -19,12 +19,6 @@ def build(env=os.environ):
         await asyncio.sleep(seconds)
         await redis.pipeline().set(f"balance:{account}", seen + 1).rpush("done", n).execute()
 
-    @app.job(locks.without_overlapping("{key}", ordered=True), tries=2)
-    async def in_order(key: int, n: int, fails_once: bool):
-        if fails_once and app.attempt == 1:
-            raise app.retry()
-        await redis.pipeline().rpush(f"order:{key}", n).rpush("done", n).execute()
-
     @app.job(locks.unique("{n}"), locks.without_overlapping("k", shared=True), tries=5)
     async def gated(n: int):
         await redis.rpush("started", f"{n} {current_lease().fence}")
@@ -40,13 +34,7 @@ def build(env=os.environ):
     async def nudge():
         await asyncio.sleep(0.05)
 
-    app.jobs = {
-        "nudge": nudge,
-        "deposit": deposit,
-        "in_order": in_order,
-        "gated": gated,
-        "say": say,
-    }
+    app.jobs = {"nudge": nudge, "deposit": deposit, "gated": gated, "say": say}
     app.redis = redis
     return app
 

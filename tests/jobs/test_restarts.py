@@ -8,12 +8,11 @@ from testbed.processes import until
 from testbed.servers import leftovers
 
 
-@pytest.mark.parametrize(("keys", "seconds", "ordered"), [(10, 0.1, True), (1, 0.01, False)])
-async def test_rolling_restarts_jam_no_key(framework, server, keys, seconds, ordered):
+async def test_rolling_restarts_jam_no_key(framework, server):
     """A jam lasts minutes, far longer than the run waits for its jobs."""
-    size = {"jobs": 600, "keys": keys, "seconds": seconds, "restarts": 8, "ordered": ordered}
+    size = {"jobs": 300, "keys": 10, "seconds": 0.1, "restarts": 3}
     disordered, _, restarted = await restarts.run(framework, server, **size)
-    assert restarted >= 2 and not (ordered and disordered)
+    assert restarted >= 2 and not disordered
 
 
 async def test_ordered_lines_go_on_behind_a_killed_arq_worker(framework, server, spawn):

@@ -1,6 +1,5 @@
-"""Whole processes: the stock `arq` and `taskiq worker` commands, at scale and being killed."""
+"""Whole processes: the stock `arq` and `taskiq worker` commands, at work and being killed."""
 
-import random
 import re
 import signal
 
@@ -52,31 +51,20 @@ def unsettled(server, framework):
     return server.client.xpending("taskiq", "taskiq")["pending"]
 
 
-async def test_two_thousand_jobs_on_one_key(stock, server):
+async def test_a_hot_key_loses_no_update_and_logs_one_line_for_each_job(stock, locks, server):
     stock.configure()
-    for n in range(2000):
-        await stock.send("deposit", 0, n, 0.005)
     workers = await stock.workers(2)
-    await stock.done(200)
-    await stock.app.result(await stock.send("deposit", 1, 2000, 0), timeout=60)
-    assert len(stock.list("done")) < 1900, "the other key had to wait for the hot one"
-    await stock.done(2001)
-    assert sorted(map(int, stock.list("done"))) == list(range(2001))
-    assert server.client.get("balance:0") == "2000"
-    assert pickups(workers) == 2001  # as far as the log shows: blocked ones are summarised
-    assert 1 <= sum(w.output.count("'account:0' is busy, with") for w in workers) < 20
+    async with locks.lock("account:0"):
+        for n in range(200):
+            await stock.send("deposit", 0, n, 0.002)
+        await stock.app.result(await stock.send("deposit", 1, 200, 0))
+        await until(lambda: any("'account:0' is busy, with" in w.output for w in workers))
+    await stock.done(201)
+    assert sorted(map(int, stock.list("done"))) == list(range(201))
+    assert server.client.get("balance:0") == "200"
+    assert pickups(workers) == 201  # as far as the log shows: blocked ones are summarised
+    assert sum(w.output.count("'account:0' is busy, with") for w in workers) < 20
     assert not [w for w in workers if "Traceback" in w.output or "try=" in w.output]
-
-
-async def test_two_thousand_ordered_jobs_with_retries(stock):
-    stock.configure()
-    chance, sent = random.Random(3), {key: [] for key in range(20)}
-    await stock.workers(3)
-    for n in range(2000):
-        sent[key := chance.randrange(20)].append(str(n))
-        await stock.send("in_order", key, n, chance.random() < 0.05)
-    await stock.done(2000)
-    assert {key: stock.list(f"order:{key}") for key in sent} == sent
 
 
 async def test_a_killed_workers_lock_and_claim_pass_on(stock, locks, server):

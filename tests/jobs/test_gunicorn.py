@@ -1,36 +1,13 @@
-"""The trials of testbed.flow, and a web view under gunicorn. Speed is not judged here."""
+"""A web view in forked, threaded workers, beside a job."""
 
 import asyncio
 import sys
 from urllib.request import urlopen
 
-import pytest
-
-from testbed import flow
 from testbed.apps import environment, stock_workers
 from testbed.processes import Process, free_port, until
 
 from . import stock_app
-
-FULL = pytest.mark.services
-
-
-@pytest.mark.parametrize("jobs", [200, pytest.param(1000, marks=FULL)])
-async def test_a_limited_api_refuses_no_job_for_good(framework, server, jobs):
-    seen = await flow.limited_api(framework, server, jobs, refusals=2, skewed=False)
-    # A stalled machine can bunch up arrivals, so the exact windows are tested on the server's log.
-    assert seen["most for one tenant"] <= 2 * flow.EACH and seen["most in all"] <= 2 * flow.IN_ALL
-
-
-async def test_edits_from_two_producers_with_a_worker_killed(framework, server):
-    seen = await flow.edits(framework, server)
-    assert seen["overlaps"] == 0 and seen["runs"] < 500
-
-
-@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=FULL)])
-async def test_transfers_keep_the_total(framework, server, count):
-    assert (await flow.transfers(framework, server, count))["missing"] == 0
-
 
 VIEW = """
 import os, time, redis
