@@ -40,8 +40,20 @@ class InMemory:
     def delete(self, *keys):
         return self.do("DEL", *keys)
 
+    def set(self, key, value):
+        return self.do("SET", key, value)
+
+    def exists(self, *keys):
+        return self.do("EXISTS", *keys)
+
+    def zcard(self, key):
+        return self.do("ZCARD", key)
+
+    def pttl(self, key):
+        return self.do("PTTL", key)
+
     def ttl(self, key):
-        return left if (left := self.do("PTTL", key)) < 0 else round(left / 1000)
+        return left if (left := self.pttl(key)) < 0 else round(left / 1000)
 
     def dump(self, key):
         value = self.server.keyspace.values.get(key)

@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import logging
 import os
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, nullcontext
+from functools import partial
 
 import pytest
 
@@ -10,12 +12,17 @@ from testbed.apps import FRAMEWORKS, app_class
 from testbed.processes import until
 from testbed.proxy import Proxy
 from testbed.servers import Server, leftovers
+from testbed.simulated import Link, SimulatedServer
 from testbed.stacks import Watchdog
+from testbed.virtual import virtual_time
+
+from .kinds import pytest_collection_modifyitems, pytest_generate_tests  # noqa: F401
 
 # Each environment runs the tests of the frameworks that it has.
 collect_ignore = [name for name in ("arq", "taskiq") if name not in FRAMEWORKS]
 
 STDERR = pytest.StashKey[int]()
+VIRTUAL_LOOP = pytest.StashKey[asyncio.AbstractEventLoop | None]()
 
 
 def pytest_configure(config):
@@ -48,6 +55,23 @@ def pytest_unconfigure(config):
         Watchdog("the interpreter's exit", 7, 30, config.stash[STDERR])
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or a full collection stalls the event loop for long enough to cost a short lease
+
+
+def pytest_asyncio_loop_factories(config):
+    return {"loop": lambda: config.stash[VIRTUAL_LOOP] or asyncio.new_event_loop()}
+
+
+@pytest.fixture(autouse=True)
+def virtual_loop(request):
+    """The test's event loop if it runs on virtual time, and else None."""
+    is_virtual = getattr(request, "param", "real") == "virtual"
+    with virtual_time() if is_virtual else nullcontext() as loop:
+        request.config.stash[VIRTUAL_LOOP] = loop
+        yield loop
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     with Server() as server:
@@ -55,10 +79,13 @@ def shared_server():
 
 
 @pytest.fixture
-def server(request):
+def server(request, virtual_loop):
     """An empty server. Parametrise it indirectly with settings to get one of the test's own."""
     with ExitStack() as stack:
-        if hasattr(request, "param"):
+        if virtual_loop:
+            assert not hasattr(request, "param"), "settings need a real server"
+            server = SimulatedServer(virtual_loop)
+        elif hasattr(request, "param"):
             server = stack.enter_context(Server(*request.param))
         else:
             server = request.getfixturevalue("shared_server")
@@ -68,9 +95,9 @@ def server(request):
 
 
 @pytest.fixture
-def proxy(server):
+def proxy(server, virtual_loop):
     """It lasts as long as the server, so that whatever uses it can close in any order."""
-    return server.companions.enter_context(Proxy(server.port))
+    return server.proxy() if virtual_loop else server.companions.enter_context(Proxy(server.port))
 
 
 @pytest.fixture
@@ -93,7 +120,7 @@ async def make_locks(server, caplog):
 
         def make(redis=server.url, **options):
             namespaces.add(options.get("namespace", "aiolocks"))
-            locks = Locks(redis, **options)
+            locks = Locks(redis.client() if isinstance(redis, Link) else redis, **options)
             stack.push_async_callback(locks.aclose)
             return locks
 
@@ -151,11 +178,12 @@ def framework(request):
 
 
 @pytest.fixture
-async def make_app(framework, server, locks):
+async def make_app(framework, server, locks, virtual_loop):
     async with AsyncExitStack() as stack:
 
         def make(locks=locks, url=server.url, framework=framework, **options):
-            app = app_class(framework)(url, locks, **options)
+            build = partial(server.app, framework) if virtual_loop else app_class(framework)
+            app = build(url, locks, **options)
             stack.push_async_callback(app.close)
             return app
 

@@ -6,6 +6,15 @@ import pytest
 
 from testbed.processes import until
 
+# Which time an async test runs on. The nearest mark counts, and with none it is real.
+virtual = pytest.mark.clocks("virtual")
+real = pytest.mark.clocks("real")
+real_too = pytest.mark.clocks("virtual", "real")
+
+# On virtual time: a few round trips, and one look by a test that polls.
+AT_ONCE = 0.02
+TURN = 2  # for how long room is kept for a waiter that is absent
+
 
 def own_server(*settings):
     return pytest.mark.parametrize("server", [settings], indirect=True, ids=["own"])
@@ -62,6 +71,18 @@ async def cancel(*tasks):
         task.cancel()
     outcomes = await asyncio.gather(*tasks, return_exceptions=True)
     assert all(isinstance(outcome, asyncio.CancelledError) for outcome in outcomes), outcomes
+
+
+@asynccontextmanager
+async def crowd_that_dies(proxy, count, work):
+    """Runs that many tasks. `proxy.go_down()` is their death, as far as the server can tell."""
+    tasks = [asyncio.create_task(work()) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Overlaps:
