@@ -61,10 +61,10 @@ async def test_list_show_and_release(cli, app, locks):
     assert await cli("--namespace", "empty", "list", "--json") == (0, "[]\n")
 
 
-async def test_control_characters_are_escaped(cli, locks):
+async def test_control_characters_are_escaped(cli_process, locks):
     await locks.acquire(key := "a\x1b[2J\n\x9b\u202eé", ttl=100)
     for words in (["list"], ["show", key], ["release", key]):
-        status, output = await cli(*words)
+        status, output = await cli_process(*words)
         assert status == 0 and r"a\x1b[2J\n\u009b\u202eé" in output
 
 
@@ -93,21 +93,23 @@ async def test_control_characters_are_escaped(cli, locks):
         ("redis://127.0.0.1:{port}", ["run", "k", "--", "no-such-program"], 127, "cannot run"),
     ],
 )
-async def test_a_mistake_gives_one_clear_line(cli, server, url, words, status, text):
+async def test_a_mistake_gives_one_clear_line(cli_process, server, url, words, status, text):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         closed = probe.getsockname()[1]  # ephemeral, so no other test's server will take it
-    got, output = await cli(*words, url=url.format(port=server.port, closed=closed))
+    got, output = await cli_process(*words, url=url.format(port=server.port, closed=closed))
     assert (got, output.count("\n")) == (status, 1)
     assert text in output and "hunter2" not in output
 
 
-async def test_run_passes_on_arguments_status_and_the_fence(cli, locks):
+async def test_run_passes_on_arguments_status_and_the_fence(cli_process, locks):
     before = await locks.acquire("k", ttl=100)
-    status, output = await cli("run", "k", "--", "echo", "ran")
+    status, output = await cli_process("run", "k", "--", "echo", "ran")
     assert status == 75 and "is held by" in output and "ran" not in output
     script = 'echo "$AIOLOCKS_FENCE" "$@"; exit 3'
     running = asyncio.create_task(
-        cli("run", "--wait", "inf", "k", "--", "sh", "-c", script, "sh", "--", "--url", "$x")
+        cli_process(
+            "run", "--wait", "inf", "k", "--", "sh", "-c", script, "sh", "--", "--url", "$x"
+        )
     )
     await waiting(locks, "k", 1)
     await before.release()
@@ -218,19 +220,19 @@ async def test_doctor_finds_parked_jobs_that_no_worker_serves(cli, app, locks, e
 @own_server(
     "maxmemory 1gb", "maxmemory-policy allkeys-lru", "user app on >pw ~* resetchannels +@all"
 )
-async def test_doctor_says_what_to_do(cli, server):
-    status, output = await cli("doctor", url=f"redis://app:pw@127.0.0.1:{server.port}")
+async def test_doctor_says_what_to_do(cli_process, server):
+    status, output = await cli_process("doctor", url=f"redis://app:pw@127.0.0.1:{server.port}")
     assert status == 1
     assert all(text in output for text in ("noeviction", "appendonly yes", "denies access", "ACL"))
 
 
-async def test_a_cluster_by_the_url_of_one_node(cli, make_locks):
+async def test_a_cluster_by_the_url_of_one_node(cli, cli_process, make_locks):
     with Cluster() as cluster:
         locks = make_locks(cluster.url)
         await asyncio.gather(*(locks.acquire(f"k{n}", ttl=100) for n in range(50)))
         assert len(json.loads((await cli("list", "--json", url=cluster.url))[1])) == 50
         assert (await cli("release", "k7", url=cluster.url))[0] == 0
-        assert (await cli("run", "k7", "--", "true", url=cluster.url))[0] == 0
+        assert (await cli_process("run", "k7", "--", "true", url=cluster.url))[0] == 0
         status, output = await cli("doctor", url=cluster.url)
         assert (status, output.count("eviction")) == (0, 3)
         await locks.aclose()

@@ -9,7 +9,9 @@ from aiolocks import JobSkipped
 from testbed.processes import until
 from testbed.scale import Crowd
 
-from ..helpers import held
+from ..helpers import held, real, real_too, virtual
+
+pytestmark = virtual
 
 RATE = "rate:call:api"
 
@@ -33,6 +35,7 @@ async def blocked(app, locks):
     await locks.force_release(RATE)
 
 
+@real_too
 async def test_list_show_and_release(cli, app, locks, blocked):
     row = (await cli("list"))[1].splitlines()[1]
     assert row.startswith(RATE) and "3/3 per 600s" in row and row.endswith(" 2")
@@ -48,6 +51,7 @@ async def test_list_show_and_release(cli, app, locks, blocked):
     assert await asyncio.gather(*map(app.result, blocked)) == [1, 2]
 
 
+@real
 async def test_watch_queues_and_drop(cli, start, app, blocked):
     watch = start("watch")
     await watch.says("3/3 per 600s")
@@ -102,6 +106,7 @@ async def test_a_debounced_job_that_waits_for_a_run_is_shown_and_can_be_dropped(
         await app.result(later)
 
 
+@real
 async def test_the_commands_agree_on_a_job_that_waits_for_quiet(
     cli, start, app, locks, events, server
 ):
@@ -140,6 +145,7 @@ async def test_drop_says_which_debounced_jobs_it_has_left(cli, locks, server):
     server.client.flushall()
 
 
+@real
 async def test_with_nothing_to_show_list_and_watch_name_rates_too(cli, start):
     assert "no lock, claim or rate matches" in (await cli("list"))[1]
     await start("watch").says("Nobody is waiting for a lock, a rate or a debounce.")

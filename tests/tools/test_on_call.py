@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import os
 import signal
-import sys
+import subprocess
 
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
@@ -14,21 +15,24 @@ from aiolocks import JobSkipped
 from aiolocks.metrics.opentelemetry import observe_backlog
 from aiolocks.metrics.prometheus import BacklogCollector
 from testbed.apps import environment
-from testbed.processes import Process, free_port, until
+from testbed.processes import free_port, until
 
-from ..helpers import held, is_free, take, waiting
+from ..helpers import held, is_free, real, real_too, take, virtual, waiting
+
+pytestmark = virtual
 
 APP = "tests.tools.on_call_app"
 
 
 @pytest.fixture
-def paste(server, spawn):
+def paste(cli):
     async def paste(command):
-        script = f'aiolocks() {{ "$0" -m aiolocks "$@"; }}\n{command}'
-        env = {"AIOLOCKS_URL": server.url, "LC_ALL": "C.UTF-8"}
-        process = spawn(Process("bash", "-c", script, sys.executable, env=env))
-        assert await process.exited() == 0, process.output
-        return process.output
+        script = f'aiolocks() {{ printf "%s\\0" "$@"; }}\n{command}'
+        env = os.environ | {"LC_ALL": "C.UTF-8"}
+        words = subprocess.check_output(["bash", "-c", script], env=env).decode().split("\0")
+        status, output = await cli(*words[:-1])
+        assert status == 0, output
+        return output
 
     return paste
 
@@ -39,7 +43,7 @@ def standstill(cli):
         async def shown():
             return json.loads((await cli("show", "--json", key))[1])["standstill"]
 
-        return await until(shown)
+        return await until(shown, every=0.1)
 
     return standstill
 
@@ -97,6 +101,7 @@ async def test_counts_are_exact_beyond_one_page(cli, app, locks, ordered):
     await parked(locks, 0)
 
 
+@real
 @pytest.mark.parametrize("exporter", ["prometheus", "opentelemetry"])
 async def test_gauges_follow_the_backlog_down_to_zero(app, locks, other, exporter):
     read = gauges(exporter, other, queues=["idle"])
@@ -114,6 +119,7 @@ async def test_gauges_follow_the_backlog_down_to_zero(app, locks, other, exporte
     await until(lambda: read() == {"idle": (0, 0, 0), backlog.queue: (0, 0, 0)})
 
 
+@real
 @pytest.mark.parametrize("exporter", ["prometheus", "opentelemetry"])
 async def test_gauges_do_not_read_zero_in_an_outage(make_locks, exporter):
     locks = make_locks(f"redis://127.0.0.1:{free_port()}")
@@ -147,6 +153,7 @@ def gauges(exporter, locks, **options):
     return read
 
 
+@real_too
 @pytest.mark.parametrize("state", ["parked", "parked in order", "queued in order", "in its slot"])
 async def test_drop_ends_jobs_as_skipped(cli, make_app, locks, events, framework, state):
     if state == "in its slot" and framework == "arq":
@@ -326,6 +333,7 @@ async def test_show_names_a_job_that_finds_no_slot(paste, standstill, make_app, 
     await app.result(handle)  # it still runs
 
 
+@real
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 async def test_a_line_goes_on_after_its_worker_has_gone(
     cli, paste, spawn, server, make_app, make_locks, framework, how
@@ -369,8 +377,9 @@ async def test_a_hot_key_that_moves_passes_doctor(cli, app, locks, ordered):
         await asyncio.gather(*senders)
 
 
+@real
 async def test_requeue_gives_parked_tasks_to_a_worker_without_the_middleware(
-    taskiq_only, cli, server, make_app, locks
+    taskiq_only, cli, cli_process, server, make_app, locks
 ):
     new, old, ran = make_app(), make_app(middleware=False, slots=1), []
     pay = payments(new, ran, rule(locks, ordered=True))
@@ -381,21 +390,22 @@ async def test_requeue_gives_parked_tasks_to_a_worker_without_the_middleware(
         await parked(locks, 30)
         await new.stop_workers()
     env = environment("taskiq", server.url, middleware=False)
-    status, said = await cli("requeue", f"{APP}:entry", env=env)
+    status, said = await cli_process("requeue", f"{APP}:entry", env=env)
     assert status == 0 and "requeued 30" in said
     await old.start_worker()
     await asyncio.gather(*map(old.result, handles))
     assert ran == list(range(30)) and await locks.backlog() == []
-    assert (await cli("requeue", f"{APP}:entry", env=env))[0] == 1
+    assert (await cli_process("requeue", f"{APP}:entry", env=env))[0] == 1
     (problem,) = await problems(cli)
     assert "'k' stands still" in problem["text"]
     assert "30 passed over" in (await cli("skip", "k", "--all"))[1]
     assert await is_free(locks, "k")
 
 
+@real
 @pytest.mark.parametrize("ordered", [False, True])
 async def test_requeue_brings_tasks_from_a_queue_that_has_moved(
-    taskiq_only, cli, server, make_app, locks, ordered
+    taskiq_only, cli_process, server, make_app, locks, ordered
 ):
     before, after, ran = make_app(queue="before"), make_app(queue="after"), []
     pay = payments(before, ran, locks.unique("{n}"), rule(locks, ordered=ordered))
@@ -412,10 +422,10 @@ async def test_requeue_brings_tasks_from_a_queue_that_has_moved(
     down = f"redis://:hunter2@127.0.0.1:{free_port()}"
     for broker in ("stream", "list"):  # one fails as it starts, and the other as it sends
         env = environment("taskiq", down, locks_url=server.url, broker=broker)
-        status, said = await cli(*words, env=env)
+        status, said = await cli_process(*words, env=env)
         assert (status, said.count("\n")) == (69, 1) and "hunter2" not in said, said
 
-    status, said = await cli(*words, env=environment("taskiq", server.url, queue="after"))
+    status, said = await cli_process(*words, env=environment("taskiq", server.url, queue="after"))
     assert status == 0 and "requeued 30" in said
     await asyncio.gather(*map(after.result, handles))
     assert (ran if ordered else sorted(ran)) == list(range(30))
