@@ -6,7 +6,9 @@ import pytest
 from aiolocks import JobSkipped, LockBusy, RetryAfter, current_lease
 from testbed.processes import until
 
-from ..helpers import Overlaps, is_free, waiting
+from ..helpers import AT_ONCE, Overlaps, is_free, real_too, virtual, waiting
+
+pytestmark = virtual
 
 NEVER = 600
 
@@ -28,9 +30,7 @@ async def test_blocked_jobs_leave_their_slots_and_are_called_in_order(make_app, 
     assert await app.result(passed) < 12
     await asyncio.gather(*map(app.result, handles))
     assert [n for n, _ in starts] == list(range(12))
-    assert all(
-        later[1] - first[1] >= 0.399 for first, later in zip(starts, starts[3:], strict=False)
-    )
+    assert all(later[1] - first[1] >= 0.4 for first, later in zip(starts, starts[3:], strict=False))
     assert {(e.key, e.reason) for e in events.named("deferred")} == {
         ("rate:job:api", "rate_limited")
     }
@@ -157,9 +157,8 @@ async def test_skip_and_direct_calls(app, locks):
             raise RetryAfter(0)
 
     await app.start_worker()
-    began = time.monotonic()  # the first charge is after this, and before the first body
     await app.call(job)
-    assert calls[1] - began >= 0.99
+    assert 1 <= calls[1] - calls[0] < 1 + AT_ONCE
     await locks.pause("api", 60)
     for attempt in (app.call(skipper), app.result(await app.send(skipper))):
         with pytest.raises(JobSkipped, match="rate:api"):
@@ -182,9 +181,10 @@ async def test_parked_jobs_run_by_the_rate_that_is_deployed(make_app, locks, eve
     await old.stop_workers()
     await new.start_worker()
     await locks.force_release("rate:job")
-    await asyncio.gather(*(new.result(each, 10) for each in handles))
+    await asyncio.gather(*(new.result(each, 0.1) for each in handles))
 
 
+@real_too
 async def test_a_job_with_a_list_of_keys(app, locks):
     @app.job(locks.without_overlapping(["account:{a}", "account:{b}"], shared=True))
     async def transfer(a: int, b: int):
