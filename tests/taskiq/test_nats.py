@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 
 from testbed.processes import until
@@ -105,26 +103,30 @@ async def test_a_unique_task_runs_once_though_it_is_redelivered_while_it_runs(
     assert runs == [1]
 
 
-@pytest.mark.parametrize("jetstream", ["push"], indirect=True)  # a full worker pulls no copy
 @pytest.mark.parametrize("park", [True, False])
 async def test_a_unique_task_runs_once_though_a_full_worker_lets_it_be_redelivered(
     jetstream, make_app, locks, park
 ):
     app, runs = make_app(broker=jetstream(ack_wait=1), park=park, slots=1), []
 
+    async def there_are_three_copies():
+        (consumer,) = await app.broker.js.consumers_info("tasks")
+        return consumer.delivered.consumer_seq - consumer.delivered.stream_seq >= 3
+
     @app.job(locks.unique())
     async def job(n: int):
         runs.append(n)
-        await asyncio.sleep(1.3)  # longer than ack_wait
+        await until(there_are_three_copies)
 
     @app.job()
     async def last():
         pass
 
-    await app.start_worker()
+    # With room to prefetch, a pull consumer keeps a fetch open while its one slot is taken.
+    await app.start_worker(max_prefetch=100)
     for handle in [await job.kiq(n) for n in range(3)]:
         await app.result(handle)
     await app.result(await last.kiq())
     await app.stop_workers()
     assert sorted(runs) == [0, 1, 2]
-    assert app.pickups > 4  # so there were copies
+    assert app.pickups >= 7  # with the copies
