@@ -436,6 +436,7 @@ SABOTAGE = {
 }
 
 
+@pytest.mark.parametrize("server", ["real"], indirect=True)  # one is enough, and it is the faster
 @pytest.mark.parametrize("part", SABOTAGE)
 def test_a_sabotaged_script_is_caught(server, part):
     model, old, new = SABOTAGE[part]

@@ -504,6 +504,7 @@ SABOTAGE = {
 }
 
 
+@pytest.mark.parametrize("server", ["real"], indirect=True)  # one is enough, and it is the faster
 @pytest.mark.parametrize("part", SABOTAGE)
 def test_a_sabotaged_script_is_caught(server, part):
     # A script that merely crashes would prove little.
