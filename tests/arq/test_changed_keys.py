@@ -4,7 +4,9 @@ import asyncio
 
 from arq.worker import Retry
 
-from ..helpers import names
+from ..helpers import names, virtual
+
+pytestmark = virtual
 
 
 async def test_a_retry_frees_the_claim_that_a_worker_with_another_key_took(make_app, locks):

@@ -9,12 +9,16 @@ from arq import Retry
 from arq.jobs import JobStatus
 from arq.worker import JobExecutionFailed
 
+from aiolocks import clock
 from testbed.processes import until
 
-from ..helpers import held, is_free, names, waiting
+from ..helpers import AT_ONCE, held, is_free, names, real_too, virtual, waiting
 from .test_settings import blocked_on_k
 
+pytestmark = virtual
 
+
+@real_too
 async def test_a_blocked_job_can_be_looked_at_and_aborted(make_app, locks, events):
     app = make_app(allow_abort_jobs=True)
 
@@ -38,6 +42,7 @@ async def test_a_blocked_job_can_be_looked_at_and_aborted(make_app, locks, event
     assert await app.result(kept) == 2
 
 
+@real_too
 async def test_aborting_a_running_job_frees_everything(make_app, locks):
     app = make_app(allow_abort_jobs=True)
 
@@ -52,6 +57,7 @@ async def test_aborting_a_running_job_frees_everything(make_app, locks):
     assert await names(locks) == []
 
 
+@real_too
 @pytest.mark.parametrize("fate", ["expired", "undecodable", "unknown", "out of tries", "deleted"])
 async def test_a_job_that_is_gone_blocks_neither_its_claim_nor_its_line(
     app, locks, server, events, fate
@@ -77,6 +83,7 @@ async def test_a_job_that_is_gone_blocks_neither_its_claim_nor_its_line(
     assert [event.job_id for event in events.named("overtaken")] == [first.job_id]
 
 
+@real_too
 async def test_a_repeated_job_id_leaves_the_first_jobs_claim_alone(app, locks):
     @app.job(locks.unique("{n}"), blocked_on_k(locks, ordered=True))
     async def job(n: int):
@@ -96,10 +103,8 @@ async def test_a_job_deferred_for_longer_than_unique_for_stays_unique(app, locks
     async def job():
         return "ran"
 
-    delay = timedelta(seconds=2)
-    handle = await app.send(
-        job, **{option: delay if option == "_defer_by" else datetime.now(UTC) + delay}
-    )
+    now, delay = datetime.fromtimestamp(clock.time(), UTC), timedelta(seconds=2)
+    handle = await app.send(job, **{option: delay if option == "_defer_by" else now + delay})
     await app.start_worker()
     await asyncio.sleep(1)  # twice unique_for
     assert await app.send(job) is None
@@ -121,9 +126,10 @@ async def test_a_retrys_delay_keeps_the_claim_and_is_not_cut_short(app, locks):
     await asyncio.sleep(0.4)  # twice unique_for
     assert await app.send(job) is None
     await app.result(handle)
-    assert times[1] - times[0] >= 1.49
+    assert 1.499 <= times[1] - times[0] < 1.5 + 2 * AT_ONCE
 
 
+@real_too
 @pytest.mark.parametrize("through_dispatcher", [True, False])
 @pytest.mark.parametrize("expires", [None, 100, timedelta(days=1, seconds=30)])
 async def test_being_blocked_extends_only_the_default_expiry(
@@ -160,6 +166,7 @@ async def test_a_blocked_job_that_expires_is_passed(app, locks, events, server):
         await app.result(expiring)
 
 
+@real_too
 async def test_a_parked_job_that_arq_hides_does_not_stall_the_line(app, locks, events, server):
     @app.job(blocked_on_k(locks))
     async def job():

@@ -18,7 +18,7 @@ from aiolocks.integrations.arq import Dispatcher, LockMiddleware
 from testbed.processes import until
 from testbed.servers import Server
 
-from ..helpers import Overlaps, is_free, names
+from ..helpers import Overlaps, is_free, names, real_too, virtual
 
 SERIALIZERS = {
     "json": (lambda data: json.dumps(data).encode(), json.loads),
@@ -99,6 +99,7 @@ async def test_serializers(make_app, locks, events, caplog, name):
     assert {record.name for record in caplog.records} == {"aiolocks"}
 
 
+@virtual
 async def test_retry_jobs_false_still_brings_back_a_blocked_job(make_app, locks, events):
     app = make_app(retry_jobs=False)
 
@@ -267,6 +268,7 @@ async def test_what_cannot_be_safe_is_refused_at_start_up(app, locks, server):
 EVERY_SECOND = {"second": set(range(60)), "microsecond": 0}
 
 
+@virtual
 async def test_a_cron_job_that_spans_three_ticks(app, locks, events, errors, caplog):
     runs = []
 
@@ -282,6 +284,7 @@ async def test_a_cron_job_that_spans_three_ticks(app, locks, events, errors, cap
     assert not worker.running.done() and not errors()
 
 
+@real_too
 async def test_two_workers_send_one_tick_and_it_runs_once(app, locks, events, caplog):
     runs = []
 

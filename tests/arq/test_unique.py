@@ -12,7 +12,7 @@ from aiolocks import JobSkipped
 from aiolocks.integrations.arq import Dispatcher
 from testbed.processes import until
 
-from ..helpers import names, own_server
+from ..helpers import names, own_server, virtual
 from .test_settings import EVERY_SECOND
 
 
@@ -118,6 +118,7 @@ async def test_an_alias_a_cron_entry_and_a_direct_call_share_one_lock(app, locks
     finish.set()
 
 
+@virtual
 async def test_each_tick_that_two_workers_send_runs_once(app, locks, events):
     ticks = []
 

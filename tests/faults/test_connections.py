@@ -23,8 +23,10 @@ from testbed.processes import until
 from testbed.proxy import Proxy
 from testbed.servers import Cluster, Server
 
-from ..helpers import held, keep, own_server, subscribed, take, waiting
+from ..helpers import held, keep, own_server, subscribed, take, virtual, waiting
 from .test_topologies import documented_acl, hand_off, is_primary
+
+pytestmark = pytest.mark.each_env
 
 
 @pytest.fixture
@@ -159,23 +161,21 @@ async def test_a_slow_event_loop_still_reconnects(make_locks, proxy):
             next_pass.cancel()
 
 
-@own_server()
+@virtual
 @pytest.mark.parametrize(("lease", "most"), [("ended", 0), ("going on", 1)])
-async def test_a_short_lease_does_not_make_a_slow_server_unusable(
-    make_locks, proxy, server, lease, most
-):
+async def test_a_short_lease_does_not_make_a_slow_server_unusable(make_locks, proxy, lease, most):
     locks = make_locks(proxy.url)
     await subscribed(locks)
     if lease == "ended":
         await take(locks, "k", ttl=1)
         await asyncio.sleep(1)
-    before, proxy.delay = connections_made(server), 0.4
+    before, proxy.delay = proxy.connections_made, 0.4
     for _ in range(4):
         if lease == "going on":
             locks._space.loop_state().store.link.hurry_for(2)
         await locks.inspect("k")
         await locks._space.loop_state().store.link.flush()
-    assert connections_made(server) - before <= most
+    assert proxy.connections_made - before == most
 
 
 # Settings
@@ -264,6 +264,7 @@ async def test_a_client_name_is_set_if_the_acl_allows_it(make_locks, server):
 # The log
 
 
+@virtual
 async def test_an_outage_is_logged_once_and_a_reconnect_not_at_all(make_locks, proxy, lines):
     locks = make_locks(proxy.url)
     await subscribed(locks)

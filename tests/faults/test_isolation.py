@@ -12,7 +12,7 @@ from testbed.processes import until
 from testbed.servers import leftovers
 
 from ..conftest import Events
-from ..helpers import held, is_free, keep, names, own_server, take, waiting
+from ..helpers import held, is_free, keep, names, own_server, take, virtual, waiting
 from ..jobs import stock_app
 
 DAMAGE = {
@@ -74,6 +74,7 @@ async def test_a_thousand_tasks_with_one_key_in_ten_damaged(locks, server):
     server.client.flushall()
 
 
+@virtual
 @pytest.mark.parametrize("delay", [sys.maxsize, 1e300])
 async def test_an_endless_delay_costs_no_other_job_its_lock(app, locks, events, server, delay):
     finish = asyncio.Event()
@@ -100,7 +101,8 @@ async def test_an_endless_delay_costs_no_other_job_its_lock(app, locks, events, 
         await app.send(culprit)
         await until(claim_is_long)
     else:
-        await app.result(await app.send_later(delay, culprit))
+        await app.send_later(delay, culprit)
+        await until(claim_is_long)
     await asyncio.sleep(1.2)  # longer than its lease
     finish.set()
     assert await app.result(handle) == "kept" and not events.named("lost")
@@ -141,6 +143,7 @@ async def test_a_full_server_drains_its_parked_tasks(framework, locks, server, s
     await app.close()
 
 
+@virtual
 @pytest.mark.parametrize(("before", "after"), [(4, 1), (1, 4)])
 async def test_parked_jobs_run_by_the_limit_that_is_deployed(make_app, locks, before, after):
     old, new, events, inside, seen = make_app(), make_app(), Events(locks), set(), []

@@ -8,7 +8,21 @@ from aiolocks import LockLost, LockUnavailable
 from testbed.processes import until
 
 from ..conftest import Events
-from ..helpers import Overlaps, cancel, held, is_free, own_server, subscribed, take, waiting
+from ..helpers import (
+    Overlaps,
+    cancel,
+    held,
+    is_free,
+    own_server,
+    real,
+    real_too,
+    subscribed,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = [virtual, pytest.mark.each_env]
 
 OUTAGES = {
     "down": lambda proxy: proxy.go_down(),
@@ -60,14 +74,15 @@ async def test_it_fails_closed_within_seconds_and_waiters_find_their_way_back(
         waiter = asyncio.create_task(take(far, "k", ttl=3))
         await waiting(locks, "k", 1)
         outage()
-        async with asyncio.timeout(8):
-            with pytest.raises(LockUnavailable, match=f"'other'.*127.0.0.1:{proxy.port}"):
+        async with asyncio.timeout(5.5):
+            with pytest.raises(LockUnavailable, match=r"'other'.*simulated:6379"):
                 await take(far, "other", lambda: pytest.fail("ran unlocked"))
     assert not waiter.done()
     proxy.come_back()
-    await asyncio.wait_for(waiter, 10)
+    await asyncio.wait_for(waiter, 1)
 
 
+@real_too
 async def test_a_grant_that_is_published_during_a_cut_is_not_missed(far, locks, proxy):
     async with locks.lock("k"):
         waiter = asyncio.create_task(take(far, "k"))
@@ -77,6 +92,7 @@ async def test_a_grant_that_is_published_during_a_cut_is_not_missed(far, locks, 
     await asyncio.wait_for(waiter, 5)  # its next heartbeat is 10 s away
 
 
+@real
 async def test_a_silent_wake_up_connection_is_replaced(far, proxy, server, monkeypatch):
     monkeypatch.setattr("aiolocks.store.subscriber.PING_EVERY", 0.1)
     monkeypatch.setattr("aiolocks.store.subscriber.CONNECT_TIMEOUT", 0.3)
@@ -97,9 +113,10 @@ async def test_a_release_that_cannot_be_delivered_fails_nothing_and_arrives_late
     assert [event.name for event in events] == ["acquired", "released"]
     assert not await is_free(locks, "k")
     proxy.come_back()
-    await until(lambda: is_free(locks, "k"), timeout=5)
+    await until(lambda: is_free(locks, "k"), timeout=0.5)
 
 
+@real_too
 @pytest.mark.parametrize("operation", ["enter", "renew", "release"])
 async def test_a_lost_reply_changes_nothing(far, locks, proxy, operation):
     events = Events(far)
@@ -163,6 +180,7 @@ async def test_redis_unreachable_at_the_start_of_a_job_counts_as_blocked(
     assert not errors()
 
 
+@real
 @own_server("appendonly yes", "appendfsync no")
 async def test_a_restart_with_aof_and_a_script_flush_keep_holders_and_the_line(
     locks, other, server
@@ -179,6 +197,7 @@ async def test_a_restart_with_aof_and_a_script_flush_keep_holders_and_the_line(
     assert lease.fence < first.fence < second.fence
 
 
+@real
 @own_server()
 async def test_a_restart_that_forgets_the_lock_is_a_loss(locks, server):
     with pytest.raises(LockLost):
@@ -202,9 +221,10 @@ async def test_the_release_of_a_long_lease_is_tried_for_as_long(far, locks, prox
     proxy.go_down()
     assert await lease.release() is False  # not yet
     proxy.come_back()
-    await until(lambda: is_free(locks, "k"), timeout=5)
+    await until(lambda: is_free(locks, "k"), timeout=0.5)
 
 
+@real_too
 async def test_wake_ups_come_back_after_their_task_is_cancelled(locks, other):
     await take(locks, "k")
     await cancel(locks._space.loop_state().store.link.subscriber.task)

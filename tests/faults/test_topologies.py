@@ -18,6 +18,8 @@ from testbed.servers import Cluster, Sentinels, Server, leftovers
 from ..conftest import Events
 from ..helpers import Overlaps, cancel, names, own_server, take, waiting
 
+pytestmark = pytest.mark.each_env
+
 
 async def hand_off(first, second, key="k"):
     async with first.lock(key) as lease:

@@ -11,6 +11,8 @@ from testbed.servers import Server, leftovers
 from ..conftest import Events
 from ..helpers import own_server, take, waiting
 
+pytestmark = pytest.mark.each_env
+
 STATES = {
     "is out of memory": (("CONFIG", "SET", "maxmemory", 1), ("CONFIG", "SET", "maxmemory", 0)),
     "is read-only": (("REPLICAOF", "127.0.0.1", 1), ("REPLICAOF", "NO", "ONE")),

@@ -6,7 +6,9 @@ import pytest
 from aiolocks import JobSkipped, Locks
 from testbed.processes import until
 
-from ..helpers import Overlaps, names
+from ..helpers import AT_ONCE, Overlaps, names, real_too, virtual
+
+pytestmark = virtual
 
 
 async def outcomes(app, handles):
@@ -26,7 +28,7 @@ async def test_fifty_edits_give_one_run_of_the_last(app, locks, events, caplog, 
         handles.append(await app.send(reindex, 1, version))
     assert await names(locks) == ["debounce:reindex:1"]
     *earlier, (version, ran) = await outcomes(app, handles)
-    assert earlier == [None] * 49 and version == 49 and ran - sent >= 0.99
+    assert earlier == [None] * 49 and version == 49 and 0.999 <= ran - sent < 1 + AT_ONCE
     assert {event.reason for event in events.named("skipped")} == {"superseded"}
     assert {event.reason for event in events.named("deferred")} == {"debounced"}
     assert len(events.named("skipped")) == 49 and "WARNING" not in caplog.text and not errors()
@@ -47,6 +49,7 @@ async def test_a_steady_stream_runs_again_and_again_and_never_backwards(app, loc
     assert runs == sorted(set(runs)) and runs[-1] == version and len(runs) < version / 3
 
 
+@real_too
 @pytest.mark.parametrize("slots", [1, 10])
 async def test_dispatches_during_a_run_give_exactly_one_more(make_app, locks, slots):
     app, finish, runs, overlaps = make_app(slots=slots), asyncio.Event(), [], Overlaps()
@@ -67,6 +70,7 @@ async def test_dispatches_during_a_run_give_exactly_one_more(make_app, locks, sl
     assert (runs, overlaps.most[None]) == ([0, 7], 1)
 
 
+@real_too
 async def test_a_send_that_fails_supersedes_nothing(app, locks):
     @app.job(locks.debounced("k", quiet=0.05))
     async def job(n: int):
@@ -96,6 +100,7 @@ async def test_a_job_that_redis_has_forgotten_runs_unless_a_later_one_is_known(a
     assert await outcomes(app, handles) == [1, None, 2]
 
 
+@real_too
 async def test_a_retry_is_superseded_by_a_later_dispatch(app, locks):
     runs = []
 

@@ -3,9 +3,12 @@ import asyncio
 import pytest
 
 from aiolocks import LockBusy
+from aiolocks.jobs.inbox import POLL_EVERY
 from testbed.processes import until
 
-from ..helpers import held, take, waiting
+from ..helpers import TURN, held, real_too, take, virtual, waiting
+
+pytestmark = virtual
 
 
 async def test_the_place_is_taken_at_dispatch_whatever_the_order_of_arrival(make_app, locks):
@@ -29,6 +32,7 @@ async def test_the_place_is_taken_at_dispatch_whatever_the_order_of_arrival(make
     assert order == [1, 2]
 
 
+@real_too
 async def test_a_retry_keeps_its_place(app, locks):
     order = []
 
@@ -44,6 +48,7 @@ async def test_a_retry_keeps_its_place(app, locks):
     assert order == [0, 0, 0, 1, 2, 2, 2, 3]
 
 
+@real_too
 async def test_a_job_that_fails_for_good_lets_the_next_one_go(app, locks, events):
     @app.job(locks.without_overlapping(ordered=True, backoff=600), tries=2)
     async def job(n: int):
@@ -57,14 +62,15 @@ async def test_a_job_that_fails_for_good_lets_the_next_one_go(app, locks, events
     assert not events.named("overtaken")
 
 
-async def test_a_delayed_job_takes_its_place_when_it_arrives(app, locks):
+@real_too
+async def test_a_delayed_job_takes_its_place_when_it_arrives(app, locks, virtual_loop):
     @app.job(locks.without_overlapping("k", shared=True, ordered=True))
     async def job():
         return "ran"
 
     handle = await app.send_later(0.05, job)
     # Taskiq's Redis brokers cannot delay, so there it arrives at once.
-    assert (await locks.inspect("k")).waiting == (app.name == "taskiq")
+    assert (await locks.inspect("k")).waiting == (app.name == "taskiq" and not virtual_loop)
     await app.start_worker()
     assert await app.result(handle) == "ran"
 
@@ -100,6 +106,7 @@ async def test_the_timeout_runs_only_while_it_is_the_jobs_turn(app, locks, event
     assert not events.named("overtaken")
 
 
+@real_too
 async def test_a_duplicate_takes_no_place(app, locks):
     @app.job(locks.unique(), locks.without_overlapping("k", shared=True, ordered=True))
     async def job():
@@ -131,7 +138,7 @@ async def test_force_release_moves_an_ordered_line_on(app, locks, events):
 
 @pytest.mark.parametrize("jobs", ["abcdeF", "aBcDeFgHiJ"], ids=["together", "alternating"])
 async def test_five_missing_jobs_cost_one_timeout(make_app, locks, events, jobs):
-    bare, app, order, timeout = make_app(queue="bare"), make_app(), [], 3
+    bare, app, order, timeout = make_app(queue="bare"), make_app(), [], 10
 
     async def job(name: str):
         order.append(name)
@@ -143,8 +150,8 @@ async def test_five_missing_jobs_cost_one_timeout(make_app, locks, events, jobs)
     for name in jobs:
         handle = await (app.send(arriving, name) if name.isupper() else bare.send(missing, name))
     await app.start_worker()
-    await events.wait("overtaken")
-    await app.result(handle, timeout=3 * timeout)  # one timeout each would take four more
+    # One of them may still get its turn, and a worker finds the end of that at its next poll.
+    await app.result(handle, timeout=timeout + TURN + POLL_EVERY + 0.1)
     assert order == [name for name in jobs if name.isupper()]
     assert len(events.named("overtaken")) == 5
 

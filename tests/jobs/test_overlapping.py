@@ -9,12 +9,27 @@ from aiolocks import Backoff, JobSkipped, LockBusy, LockError, LockLost, LockRee
 from testbed.apps import FRAMEWORKS
 from testbed.processes import until
 
-from ..helpers import Overlaps, held, is_free, names, take, waiting
+from ..helpers import (
+    AT_ONCE,
+    TURN,
+    Overlaps,
+    held,
+    is_free,
+    names,
+    real,
+    real_too,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 # With this backoff a job comes back in time only if it is called.
 NEVER = 600
 
 
+@real_too
 async def test_blocked_jobs_spend_no_try_and_log_no_error(app, locks, events, errors, caplog):
     overlaps, tries = Overlaps(), []
 
@@ -32,6 +47,7 @@ async def test_blocked_jobs_spend_no_try_and_log_no_error(app, locks, events, er
     assert not errors() and "WARNING" not in caplog.text
 
 
+@real_too
 async def test_a_blocked_job_leaves_its_slot_to_other_keys(make_app, locks, events):
     app = make_app(slots=1)
 
@@ -49,6 +65,22 @@ async def test_a_blocked_job_leaves_its_slot_to_other_keys(make_app, locks, even
     assert await app.result(blocked) == "account:1"
 
 
+async def test_a_job_behind_a_flood_on_one_key_does_not_wait_for_it(app, locks):
+    done = []
+
+    @app.job(locks.without_overlapping("{key}", backoff=NEVER))
+    async def job(key: str):
+        await asyncio.sleep(0.005)
+        done.append(key)
+
+    for key in ["hot"] * 200 + ["other"]:
+        await app.send(job, key)
+    await app.start_worker()
+    await until(lambda: len(done) == 201)
+    assert done.index("other") < 20
+
+
+@real_too
 async def test_jobs_and_coroutines_stand_in_one_line(app, locks):
     order = []
 
@@ -91,6 +123,7 @@ async def test_keys_belong_to_their_function_unless_shared(app, locks):
     assert keys == ["one", "two"]
 
 
+@real_too
 async def test_limit(app, locks):
     overlaps = Overlaps()
 
@@ -106,6 +139,7 @@ async def test_limit(app, locks):
     assert overlaps.most[None] == 3
 
 
+@real_too
 async def test_skip_is_visible_and_is_no_error_and_no_success(app, locks, events, errors, caplog):
     finish, runs = asyncio.Event(), []
 
@@ -141,7 +175,7 @@ async def test_max_wait_fails_with_busy_and_frees_the_claim(app, locks):
         began = time.monotonic()
         with pytest.raises(LockBusy, match="max_wait"):
             await app.result(await app.send(job))
-        assert time.monotonic() - began >= 0.3
+        assert 0.3 <= time.monotonic() - began < 0.3 + 3 * AT_ONCE
         assert await names(locks) == ["k"]
         await waiting(locks, "k", 0)
 
@@ -197,7 +231,7 @@ async def test_the_holder_releases_while_a_job_is_being_put_back(app, locks, mon
         return "ran"
 
     await app.start_worker()
-    assert await app.result(await app.send(job), timeout=1.9) == "ran"  # before a call is retaken
+    assert await app.result(await app.send(job), timeout=3 * AT_ONCE) == "ran"
 
 
 async def test_a_job_that_lasts_ten_leases_is_not_overlapped(app, locks, events):
@@ -249,7 +283,7 @@ async def test_stopped_workers_are_passed_once_and_their_jobs_keep_their_places(
         await app.stop_workers()
     began = time.monotonic()
     await take(locks, "k", wait=5)
-    assert time.monotonic() - began > 1.5
+    assert time.monotonic() - began == pytest.approx(TURN, abs=AT_ONCE)
     await take(locks, "k", wait=0)
     assert (await locks.inspect("k")).waiting == 10
     await app.start_worker()
@@ -272,11 +306,12 @@ async def test_a_stopped_queue_does_not_slow_another_on_the_same_key(make_app, l
             handles[app].append(await app.send(jobs[app]))
             await events.wait("deferred", n + 1)
         await stopped.stop_workers()
-    await running.result(handles[running][-1], timeout=10)  # not 2 s for each of the 15
+    await running.result(handles[running][-1], timeout=TURN + 0.1)  # not one for each of the 15
     await stopped.start_worker()
     await stopped.result(handles[stopped][-1])
 
 
+@real_too
 async def test_a_lost_lock_cancels_the_body_and_costs_a_try(app, locks, events):
     seen = []
 
@@ -321,6 +356,7 @@ async def test_a_loss_after_the_body_returned_leaves_the_result(app, locks, even
     await events.wait("lost")
 
 
+@real_too
 async def test_a_timeout_releases_the_lock_and_the_claim(app, locks):
     @app.job(locks.without_overlapping(ordered=True), locks.unique(), timeout=0.05)
     async def job():
@@ -372,6 +408,7 @@ async def test_a_direct_call_honours_the_options(app, locks, options, error):
     assert await is_free(locks, "k")
 
 
+@real_too
 @pytest.mark.parametrize("decorator", ["unique", "without_overlapping"])
 async def test_a_worker_without_the_middleware_says_so(make_app, locks, decorator):
     app = make_app(middleware=False)
@@ -385,6 +422,7 @@ async def test_a_worker_without_the_middleware_says_so(make_app, locks, decorato
         await app.result(await app.send_around(job))
 
 
+@real_too
 async def test_a_key_that_cannot_be_made_fails_the_dispatch_or_the_job(app, locks):
     @app.job(locks.without_overlapping("{name}", shared=True))
     async def job(name: str):
@@ -424,6 +462,7 @@ async def test_a_task_that_the_body_starts_is_not_under_its_lock(app, locks):
     assert await children[0] == "2"
 
 
+@real
 async def test_a_plain_wrapper_cannot_smuggle_a_coroutine_out_of_the_lock(locks):
     async def work():
         pytest.fail("ran after the release")
@@ -432,6 +471,7 @@ async def test_a_plain_wrapper_cannot_smuggle_a_coroutine_out_of_the_lock(locks)
         await asyncio.to_thread(locks.without_overlapping()(wraps(work)(lambda: work())))
 
 
+@real_too
 @pytest.mark.skipif(len(FRAMEWORKS) < 2, reason="run by `make matrix`")
 async def test_both_frameworks_stand_in_one_line(make_app, locks, events):
     apps, order = [make_app(framework=name) for name in FRAMEWORKS], []

@@ -11,7 +11,21 @@ from aiolocks.store.replies import RETURNED
 from testbed.processes import until
 
 from ..conftest import Events
-from ..helpers import Overlaps, cancel, held, is_free, names, take, waiting
+from ..helpers import (
+    AT_ONCE,
+    Overlaps,
+    cancel,
+    held,
+    is_free,
+    names,
+    real,
+    real_too,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 
 async def is_duplicate(app, events, job, *args):
@@ -20,6 +34,7 @@ async def is_duplicate(app, events, job, *args):
     return len(events.named("skipped")) > before
 
 
+@real_too
 async def test_ten_clicks_make_one_job(app, locks, events):
     runs = []
 
@@ -40,6 +55,7 @@ async def test_ten_clicks_make_one_job(app, locks, events):
     assert runs == [402, 403]
 
 
+@real_too
 async def test_after_it_finishes_both_results_can_be_read(app, locks):
     @app.job(locks.unique("k"))
     async def job(n: int):
@@ -103,6 +119,7 @@ async def test_shared_claims_span_jobs(app, locks, events):
     await app.result(handle)
 
 
+@real_too
 @pytest.mark.parametrize("how", ["raises", "is cancelled"])
 async def test_a_failed_send_frees_the_claim_and_the_place_at_once(app, locks, events, how):
     sending = asyncio.Event()
@@ -132,6 +149,7 @@ async def test_a_failed_send_frees_the_claim_and_the_place_at_once(app, locks, e
     assert await app.result(await app.send(job)) == "ran"
 
 
+@real_too
 async def test_arguments_that_cannot_be_sent_claim_nothing(app, locks):
     @app.job(locks.unique("k"))
     async def job(value):
@@ -161,6 +179,7 @@ async def test_a_slow_send_keeps_its_claim_and_its_place(app, locks, events, mon
     assert not events.named("overtaken")
 
 
+@real_too
 async def test_the_claim_is_held_through_retries_and_freed_by_final_failure(app, locks):
     claims = []
 
@@ -213,6 +232,7 @@ async def test_a_running_claim_is_a_renewed_lease(make_app, make_locks):
     await app.result(handle)
 
 
+@real_too
 async def test_a_job_hands_its_claim_to_one_successor(app, locks, events):
     runs, go_on = [], asyncio.Event()
 
@@ -247,6 +267,7 @@ async def test_a_successor_that_cannot_be_sent_gives_the_claim_back(app, locks):
     assert await app.result(handle) == app.id_of(handle)
 
 
+@real_too
 @pytest.mark.parametrize("flip", [False, True])
 async def test_until_started_gives_one_running_and_one_waiting(app, locks, events, flip):
     runs, finish = [], asyncio.Event()
@@ -313,7 +334,7 @@ async def test_unique_for_counts_from_when_the_job_is_due(app, locks):
         pass
 
     await app.send_later(100, job)
-    assert 105 < (await held(locks, "unique:job:k"))[0].time_left <= 110
+    assert 110 - AT_ONCE < (await held(locks, "unique:job:k"))[0].time_left <= 110
     await locks.force_release("unique:job:k")
 
 
@@ -331,6 +352,7 @@ async def test_a_job_whose_claim_lapsed_still_runs(app, locks):
     assert [await app.result(first), await app.result(second)] == [1, 2]
 
 
+@real_too
 async def test_jobs_sent_around_the_wrapper_are_claimed_in_the_worker(app, locks, events, caplog):
     warn_of_missing_sender.cache_clear()
     finish = asyncio.Event()
@@ -441,6 +463,7 @@ async def test_a_skip_names_the_job_that_has_the_claim(app, locks):
     await locks.force_release("unique:job:k")
 
 
+@real_too
 async def test_a_claim_whose_job_ran_without_the_middleware_is_taken_over(make_app, locks):
     app, bare = make_app(), make_app(middleware=False)
 
@@ -458,6 +481,7 @@ async def test_a_claim_whose_job_ran_without_the_middleware_is_taken_over(make_a
     assert await app.result(second) == 2
 
 
+@real_too
 async def test_a_claim_is_taken_over_if_its_retry_was_refused_for_want_of_the_middleware(
     make_app, locks
 ):
@@ -482,6 +506,7 @@ async def test_a_claim_is_taken_over_if_its_retry_was_refused_for_want_of_the_mi
     assert await app.result(second) == 2
 
 
+@real
 async def test_each_click_gets_an_answer_where_reading_a_result_deletes_it(app, locks):
     if app.name == "arq":
         pytest.skip("ARQ's results can always be read again")

@@ -13,9 +13,26 @@ from aiolocks.leases.waiter import FAR_BACK
 from testbed.processes import python, until
 from testbed.servers import leftovers
 
-from ..helpers import Overlaps, cancel, held, is_free, keep, names, own_server, take, waiting
+from ..helpers import (
+    AT_ONCE,
+    Overlaps,
+    cancel,
+    held,
+    is_free,
+    keep,
+    names,
+    own_server,
+    real,
+    real_too,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 
+@real_too
 async def test_no_update_is_lost(locks, other):
     balance = 0
 
@@ -30,6 +47,7 @@ async def test_no_update_is_lost(locks, other):
     assert balance == 100
 
 
+@real_too
 async def test_inspect_describes_the_holder(locks, other):
     async with locks.lock("k", ttl=timedelta(seconds=20)) as lease:
         snapshot = await other.inspect("k")
@@ -72,6 +90,7 @@ async def test_an_exception_releases_and_propagates(locks):
     assert await is_free(locks, "k")
 
 
+@real_too
 async def test_first_come_first_served(locks, other):
     order, tasks = [], []
     async with locks.lock("k"):
@@ -85,21 +104,19 @@ async def test_first_come_first_served(locks, other):
     assert order == list(range(20))
 
 
-@own_server()
 async def test_waiters_do_not_poll(locks, other, server):
-    def calls():
-        return server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
-
     async with locks.lock("k"):
         tasks = [asyncio.create_task(take(other, "k")) for _ in range(20)]
         await waiting(locks, "k", 20)
-        before = calls()
-        await asyncio.sleep(1)  # the span that is observed
-        assert calls() - before <= 4
-    async with asyncio.timeout(5):  # half the time to their first heartbeat
+        await asyncio.sleep(AT_ONCE)  # the start-up, in which every waiter is told to ask again
+        before = server.script_calls
+        await asyncio.sleep(5)  # half the time to their first heartbeat
+        assert server.script_calls == before
+    async with asyncio.timeout(AT_ONCE):
         await asyncio.gather(*tasks)
 
 
+@real_too
 async def test_limit_admits_that_many(locks, other):
     overlaps = Overlaps()
 
@@ -163,7 +180,7 @@ async def test_current_lease_is_the_innermost(locks):
 
 async def test_acquire_is_not_renewed(locks, other):
     lease = await locks.acquire("k", ttl=0.2)
-    assert (await take(other, "k", wait=5)).fence > lease.fence
+    assert (await take(other, "k", wait=0.2 + AT_ONCE)).fence > lease.fence
     assert lease.lost
     assert await lease.release() is False
 
@@ -173,10 +190,11 @@ async def test_acquire_gets_its_whole_ttl_after_waiting(locks, other):
         acquiring = asyncio.create_task(locks.acquire("k", ttl=600))
         await waiting(other, "k", 1)
     lease = await acquiring
-    assert (await held(locks, "k"))[0].time_left > 590
+    assert (await held(locks, "k"))[0].time_left > 600 - AT_ONCE
     assert [await lease.release(), await lease.release()] == [True, False]
 
 
+@real
 async def test_a_lease_is_restored_in_another_process(locks, server, spawn):
     lease = await locks.acquire("k", ttl=30)
     code = """if True:
@@ -196,11 +214,11 @@ async def test_a_lease_is_restored_in_another_process(locks, server, spawn):
 async def test_extend_sets_the_time_left(locks, other):
     lease = await locks.acquire("k", ttl=5)
     await lease.extend(100)
-    assert (await held(locks, "k"))[0].time_left > 90
+    assert (await held(locks, "k"))[0].time_left > 100 - AT_ONCE
     waiter = asyncio.create_task(take(other, "k"))
     await waiting(locks, "k", 1)
     await lease.extend(0.1)
-    async with asyncio.timeout(5):  # it was last told to look again in 30 s
+    async with asyncio.timeout(0.1 + AT_ONCE):  # it was last told to look again in 30 s
         await waiter
     with pytest.raises(LockLost):
         await lease.extend(5)
@@ -210,7 +228,7 @@ async def test_renewal_does_not_cut_an_extension_short(locks):
     async with locks.lock("k", ttl=0.6) as lease:
         await lease.extend(60)
         await asyncio.sleep(0.5)  # two renewals' worth
-        assert (await held(locks, "k"))[0].time_left > 50
+        assert (await held(locks, "k"))[0].time_left > 59.5 - AT_ONCE
 
 
 async def test_releasing_inside_the_block_is_no_loss(locks, events):
@@ -221,6 +239,7 @@ async def test_releasing_inside_the_block_is_no_loss(locks, events):
     assert [event.name for event in events] == ["acquired", "released"] * 2
 
 
+@real_too
 async def test_force_release_frees_one_lock_and_calls_the_next(locks, other):
     holder, bystander = (asyncio.create_task(keep(locks, key)) for key in ("k", "k2"))
     await held(other, "k")
@@ -242,6 +261,7 @@ async def test_force_release_by_token_leaves_other_holders(locks):
     assert [await first.release(), await second.release()] == [False, True]
 
 
+@real_too
 async def test_a_repeated_force_release_spares_the_next_holder(locks, make_locks, proxy):
     await locks.acquire("k", ttl=30)
     following = asyncio.create_task(keep(locks, "k"))
@@ -253,6 +273,7 @@ async def test_a_repeated_force_release_spares_the_next_holder(locks, make_locks
     await cancel(following)
 
 
+@real
 @own_server("rename-command KEYS ''")
 async def test_scan_matches_patterns_without_keys(locks):
     leases = [await locks.acquire(f"{kind}:{n}", ttl=20) for kind in "ab" for n in range(40)]
@@ -261,6 +282,7 @@ async def test_scan_matches_patterns_without_keys(locks):
     await asyncio.gather(*(lease.release() for lease in leases))
 
 
+@real_too
 @pytest.mark.parametrize(
     "key",
     ["a b\r\n", "ключ🔒", "{x}}:lock:", "]] .. error() --", "nul\0", "*?[", '"\\', "x" * 1024],
@@ -273,6 +295,7 @@ async def test_any_text_is_a_key(locks, other, key):
     assert (await waiter).key == key
 
 
+@real
 async def test_nothing_piles_up_and_fences_still_rise(locks, server):
     first = await take(locks, "key:0")
     for start in range(0, 10_000, 500):
@@ -284,6 +307,7 @@ async def test_nothing_piles_up_and_fences_still_rise(locks, server):
     assert (await take(locks, "key:0")).fence > first.fence
 
 
+@real
 @own_server()
 async def test_fences_only_rise(locks, server):
     fences = [(await take(locks, "k")).fence]
@@ -303,7 +327,7 @@ async def test_awaiting_a_lock_says_what_to_write(locks):
         await locks.lock("k")
 
 
-async def test_those_far_back_in_a_line_keep_their_places_through_many_ttls(locks, other, server):
+async def test_those_far_back_in_a_line_keep_their_places_through_many_ttls(locks, other):
     order, count = [], FAR_BACK + 30
 
     async def wait_in_line(n):
@@ -313,14 +337,8 @@ async def test_those_far_back_in_a_line_keep_their_places_through_many_ttls(lock
     async with locks.lock("k"):
         tasks = [asyncio.create_task(wait_in_line(n)) for n in range(count)]
         await waiting(locks, "k", count)
-        fence, (name,) = current_lease().fence, server.client.keys("*waiters:k")
-
-        def first_deadline():
-            script = "return cmsgpack.unpack(redis.call('HGET', KEYS[1], ARGV[1])).deadline"
-            return min(
-                server.client.eval(script, 1, name, id_) for id_ in server.client.hkeys(name)
-            )
-
-        await until(lambda: first_deadline() > fence / 1000 + 3500, every=0.3)
+        for _ in range(20):  # four ttls
+            await asyncio.sleep(0.3)
+            assert (await locks.inspect("k")).waiting == count
     await asyncio.gather(*tasks)
     assert order == list(range(count))

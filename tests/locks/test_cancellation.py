@@ -10,7 +10,11 @@ from aiolocks import LockLost
 from testbed.processes import python, until
 from testbed.servers import leftovers
 
-from ..helpers import cancel, held, is_free, keep, take, waiting
+from ..helpers import AT_ONCE, cancel, held, is_free, keep, real, take, virtual, waiting
+
+pytestmark = [virtual, pytest.mark.each_env]
+
+SLOW = 0.3
 
 
 @pytest.fixture
@@ -18,7 +22,7 @@ async def slow(make_locks, proxy):
     """Redis runs each operation at once, and its reply takes a while."""
     locks = make_locks(proxy.url)
     await take(locks, "warm-up")
-    proxy.delay = 0.3
+    proxy.delay = SLOW
     yield locks
     proxy.delay = 0
 
@@ -27,7 +31,7 @@ async def test_after_redis_ran_the_acquire_but_before_its_reply(slow, other):
     task = asyncio.create_task(keep(slow, "k"))
     await held(other, "k")
     await cancel(task)
-    await until(lambda: is_free(other, "k"), timeout=5)
+    await until(lambda: is_free(other, "k"), timeout=SLOW + AT_ONCE)
     assert not slow._space.loop_state().renewer.kept
 
 
@@ -36,7 +40,7 @@ async def test_while_waiting(locks, other):
         task = asyncio.create_task(keep(locks, "k"))
         await waiting(other, "k", 1)
         await cancel(task)
-        await waiting(other, "k", 0, timeout=5)
+        await waiting(other, "k", 0, timeout=AT_ONCE)
 
 
 async def test_after_the_grant_but_before_hearing_of_it(slow, other):
@@ -46,7 +50,7 @@ async def test_after_the_grant_but_before_hearing_of_it(slow, other):
         behind = asyncio.create_task(take(other, "k"))
         await waiting(other, "k", 2)
     await cancel(granted)
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(SLOW + AT_ONCE):
         await behind
 
 
@@ -57,7 +61,7 @@ async def test_again_and_again_during_release(slow, other):
     while task.cancel():
         await asyncio.sleep(0)
     assert task.cancelled()
-    await until(lambda: is_free(other, "k"), timeout=5)
+    await until(lambda: is_free(other, "k"), timeout=AT_ONCE)
     assert not slow._space.loop_state().renewer.kept
 
 
@@ -92,6 +96,7 @@ async def test_a_loss_inside_a_timeout_is_a_loss(locks):
             await keep(locks, "k", max_hold=0.05)
 
 
+@real
 async def test_a_loop_that_ends_releases_what_its_tasks_held(locks, server, spawn):
     code = """if True:
         import asyncio, sys, aiolocks
@@ -109,6 +114,7 @@ async def test_a_loop_that_ends_releases_what_its_tasks_held(locks, server, spaw
     assert (child.output, leftovers(server)) == ("", [])
 
 
+@real
 async def test_ten_thousand_random_cancellations(locks, other, server):
     chance, cancelled = random.Random(7), 0
 

@@ -3,7 +3,9 @@ import dataclasses
 
 import pytest
 
-from ..helpers import take
+from ..helpers import take, virtual
+
+pytestmark = virtual
 
 
 async def test_acquired_and_released(locks, events):

@@ -12,7 +12,21 @@ from testbed.processes import python, until
 from testbed.servers import leftovers
 
 from ..conftest import Events
-from ..helpers import cancel, held, is_free, keep, subscribed, take, waiting
+from ..helpers import (
+    AT_ONCE,
+    cancel,
+    crowd_that_dies,
+    held,
+    is_free,
+    keep,
+    real,
+    subscribed,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 HOLDER = """if True:
     import asyncio, sys, aiolocks
@@ -21,30 +35,28 @@ HOLDER = """if True:
         async with locks.lock("k") as lease:
             print("holding", lease.fence)
             await asyncio.sleep(60)
-    async def main():
-        await asyncio.gather(*(hold() for _ in range(int(sys.argv[2]))))
-    asyncio.run(main())"""
+    asyncio.run(hold())"""
 
 
-async def test_a_dead_holders_key_passes_on_with_no_new_traffic(locks, server, spawn):
-    holder = spawn(python(HOLDER, server.url, 1))
-    await holder.says("holding")
-    waiter = asyncio.create_task(take(locks, "k"))
-    await waiting(locks, "k", 1)
-    holder.kill()
-    async with asyncio.timeout(2):  # ttl + 1 s; the waiter's own heartbeat is 10 s away
-        await waiter
+async def test_a_dead_holders_key_passes_on_with_no_new_traffic(locks, make_locks, proxy):
+    doomed = make_locks(proxy.url, ttl=1)
+    async with crowd_that_dies(proxy, 1, lambda: keep(doomed, "k")):
+        await held(locks, "k")
+        waiter = asyncio.create_task(take(locks, "k"))
+        await waiting(locks, "k", 1)
+        proxy.go_down()
+        await asyncio.wait_for(waiter, 1 + AT_ONCE)  # the waiter's own heartbeat is 10 s away
 
 
-async def test_dead_waiters_cost_one_ttl_in_all(locks, server, spawn):
-    async with locks.lock("k"):
-        crowd = spawn(python(HOLDER, server.url, 500))
+async def test_dead_waiters_cost_one_ttl_in_all(locks, make_locks, proxy):
+    doomed, lease = make_locks(proxy.url, ttl=1), await locks.acquire("k", ttl=30)
+    async with crowd_that_dies(proxy, 500, lambda: keep(doomed, "k")):
         await waiting(locks, "k", 500)
         waiter = asyncio.create_task(take(locks, "k"))
         await waiting(locks, "k", 501)
-        crowd.kill()
-    async with asyncio.timeout(2.5):
-        await waiter
+        proxy.go_down()
+        await lease.release()
+        await asyncio.wait_for(waiter, 1 + AT_ONCE)
 
 
 async def test_a_live_holder_and_its_waiter_last_many_leases(locks, other):
@@ -106,7 +118,7 @@ async def test_a_holder_is_stopped_at_its_next_renewal(locks, events, server):
     await held(locks, "k")
     server.client.flushall()
     with pytest.raises(LockLost, match="no longer has"):
-        await holder
+        await asyncio.wait_for(holder, 1.5 / 3 + AT_ONCE)
     assert events.named("lost")[0].reason == "taken"
 
 
@@ -140,7 +152,7 @@ async def test_a_block_that_never_unwinds_from_max_hold_lapses(locks, other):
         async with locks.lock("k", max_hold=0.1, ttl=0.5):
             with pytest.raises(asyncio.CancelledError):
                 await asyncio.Event().wait()
-            await asyncio.create_task(take(other, "k", wait=5))
+            await asyncio.create_task(take(other, "k", wait=0.5))
 
 
 async def test_two_tasks_share_a_lock_object_and_the_stale_one_frees_nothing(locks, server):
@@ -172,8 +184,9 @@ async def test_a_stale_lease_changes_nothing(locks):
     await fresh.release()
 
 
+@real
 async def test_a_frozen_holder_is_told_and_frees_nothing(locks, other, server, spawn):
-    frozen = spawn(python(HOLDER, server.url, 1))
+    frozen = spawn(python(HOLDER, server.url))
     await frozen.says("holding")
     frozen.freeze()
     async with locks.lock("k") as lease:
@@ -218,6 +231,7 @@ WRONG_CLOCK = """if True:
     asyncio.run(main())"""
 
 
+@real
 @pytest.mark.parametrize("skew", [-600, 600], ids=["jumps forward", "jumps back"])
 async def test_a_wrong_wall_clock_changes_nothing(locks, server, spawn, skew):
     before = await take(locks, "k")
@@ -239,6 +253,7 @@ async def test_closing_under_a_holder_does_not_cost_it_the_lock(make_locks):
     await cancel(holder)
 
 
+@real
 async def test_sync_code_can_extend_and_release_through_a_loop_of_its_own(locks):
     async with locks.lock("k") as lease:
         await asyncio.to_thread(asyncio.run, lease.extend(21))
@@ -254,7 +269,7 @@ async def test_a_restored_twin_does_not_hide_a_loss_from_the_original(locks):
             pass
 
     with pytest.raises(LockLost):
-        async with asyncio.timeout(5), locks.lock("k", ttl=1) as lease:
+        async with asyncio.timeout(1 / 3 + AT_ONCE), locks.lock("k", ttl=1) as lease:
             await asyncio.create_task(use_twin(lease.token))
             await asyncio.Event().wait()
 
@@ -263,11 +278,12 @@ async def test_a_long_lease_notices_a_loss_as_soon_as_a_usual_one(make_locks, se
     locks = make_locks(ttl=1)
     await subscribed(locks)
     with pytest.raises(LockLost):
-        async with asyncio.timeout(5), await locks.acquire("k", ttl=3600):
+        async with asyncio.timeout(1 / 3 + AT_ONCE), await locks.acquire("k", ttl=3600):
             server.client.flushall()
             await asyncio.Event().wait()
 
 
+@real
 async def test_a_grant_that_was_taken_away_before_it_was_heard_of(locks, server):
     async def replace_it(token):
         await (await rival.restore("k", token)).release()
@@ -288,20 +304,21 @@ async def test_a_grant_that_was_taken_away_before_it_was_heard_of(locks, server)
 @pytest.mark.parametrize("enter", [asyncio.gather, lambda entry: asyncio.wait_for(entry, 5)])
 async def test_a_block_that_was_entered_in_a_helper_task_is_stopped(locks, other, enter):
     with pytest.raises(LockLost):
-        async with asyncio.timeout(5), AsyncExitStack() as stack:
+        async with asyncio.timeout(1 / 3 + AT_ONCE), AsyncExitStack() as stack:
             await enter(stack.enter_async_context(locks.lock("k", ttl=1)))
             await asyncio.shield(other.force_release("k"))
             await asyncio.Event().wait()
     assert asyncio.current_task().cancelling() == 0
 
 
-async def test_one_try_gets_past_any_number_of_dead_waiters(locks, server, spawn):
-    holder = spawn(python(HOLDER, server.url, 2001))
-    await waiting(locks, "k", 2000)
-    holder.kill()
-    await asyncio.sleep(1.1)  # their ttl; a look at the key would start clearing them away
-    await take(locks, "k", wait=0)
-    assert not leftovers(server)
+async def test_one_try_gets_past_any_number_of_dead_waiters(locks, make_locks, proxy, server):
+    doomed = make_locks(proxy.url, ttl=1)
+    async with crowd_that_dies(proxy, 2001, lambda: keep(doomed, "k")):
+        await waiting(locks, "k", 2000)
+        proxy.go_down()
+        await asyncio.sleep(1 + AT_ONCE)  # a look at the key would start clearing them away
+        await take(locks, "k", wait=0)
+        assert not leftovers(server)
 
 
 INTERRUPTED = """if True:
@@ -325,6 +342,7 @@ INTERRUPTED = """if True:
     time.sleep(60)"""
 
 
+@real
 async def test_interrupted_sync_calls_strand_nothing(locks, server, spawn):
     process = spawn(python(INTERRUPTED, server.url))
     await process.says("done")

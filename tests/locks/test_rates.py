@@ -5,10 +5,23 @@ import time
 import pytest
 
 from aiolocks import LockBusy, RateWindow, RetryAfter
-from testbed.processes import python, until
+from testbed.processes import until
 from testbed.servers import Cluster, leftovers
 
-from ..helpers import cancel, names, take, waiting
+from ..helpers import (
+    AT_ONCE,
+    TURN,
+    cancel,
+    crowd_that_dies,
+    names,
+    real,
+    real_too,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 
 async def permit(locks, key="api", then=None, **options):
@@ -25,6 +38,7 @@ def without_old_charges(locks, server):
     server.client.flushall()
 
 
+@real_too
 async def test_a_burst_is_allowed_and_then_it_says_when_to_come_back(locks):
     for cost in (4, 5, 1):
         await permit(locks, limit=10, per=60, cost=cost, wait=0)
@@ -35,6 +49,7 @@ async def test_a_burst_is_allowed_and_then_it_says_when_to_come_back(locks):
     assert (snapshot.windows, snapshot.waiting) == ((RateWindow(60, 10, 10),), 0)
 
 
+@real
 @pytest.mark.parametrize("topology", ["one server", "cluster"])
 async def test_no_window_is_over_the_limit_by_the_servers_clock(make_locks, server, topology):
     nodes = [server]
@@ -66,10 +81,10 @@ async def test_a_large_cost_is_not_starved_and_nobody_polls(locks, other, server
         permit(other, then=lambda: order.append(5), limit=5, per=0.5, cost=5)
     )
     await waiting(locks, "rate:api", 1)
-    before = server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+    before = server.script_calls
     await asyncio.gather(large, permit(locks, then=lambda: order.append(1), limit=5, per=0.5))
     assert order == [5, 1]
-    assert server.client.info("commandstats")["cmdstat_evalsha"]["calls"] - before < 25
+    assert server.script_calls - before < 15
 
 
 async def test_a_lock_and_two_periods_on_one_key_are_all_apart(locks):
@@ -86,6 +101,7 @@ async def test_a_lock_and_two_periods_on_one_key_are_all_apart(locks):
     await take(locks, "api", wait=0)
 
 
+@real_too
 async def test_a_pause_only_lengthens_and_release_ends_it(locks):
     await locks.pause("api", 100)
     await locks.pause("api", 1)
@@ -103,7 +119,7 @@ async def test_retry_after_in_a_block_pauses_its_rate(locks):
         async with locks.rate_limit("api", limit=5, per=1):
             raise RetryAfter(0.3)
     began = time.monotonic()
-    assert await permit(locks, limit=5, per=1) - began > 0.2
+    assert await permit(locks, limit=5, per=1) - began == pytest.approx(0.3, abs=AT_ONCE)
 
 
 async def test_a_lost_reply_or_a_cancellation_charges_nothing_more(make_locks, locks, proxy):
@@ -122,22 +138,17 @@ async def test_a_lost_reply_or_a_cancellation_charges_nothing_more(make_locks, l
     assert proxy.replies_dropped == 1
 
 
-async def test_dead_waiters_are_never_charged(locks, server, spawn):
-    code = """if True:
-        import asyncio, sys, aiolocks
-        async def main():
-            locks = aiolocks.Locks(sys.argv[1], ttl=1)
-            rate = locks.rate_limit("api", limit=2, per=60)
-            await asyncio.gather(*(rate.__aenter__() for _ in range(9)))
-        asyncio.run(main())"""
+async def test_dead_waiters_are_never_charged(locks, make_locks, proxy):
+    doomed = make_locks(proxy.url, ttl=1)
     await locks.pause("api", 100)
-    crowd = spawn(python(code, server.url))
-    await waiting(locks, "rate:api", 9)
-    crowd.kill()
-    await locks.force_release("rate:api")
-    await permit(locks, limit=2, per=60, cost=2, wait=10)
+    async with crowd_that_dies(proxy, 9, lambda: permit(doomed, limit=2, per=60)):
+        await waiting(locks, "rate:api", 9)
+        proxy.go_down()
+        await locks.force_release("rate:api")
+        await permit(locks, limit=2, per=60, cost=2, wait=TURN + AT_ONCE)
 
 
+@real_too
 async def test_a_rate_leaves_nothing_once_its_window_has_passed(locks, server):
     await asyncio.gather(*(permit(locks, limit=2, per=0.1) for _ in range(5)))
     await until(lambda: not leftovers(server))

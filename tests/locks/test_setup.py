@@ -14,6 +14,8 @@ from testbed.processes import free_port, python
 
 from ..helpers import names, own_server, take, waiting
 
+pytestmark = pytest.mark.each_env
+
 URL = "redis://127.0.0.1:1"
 
 

@@ -7,7 +7,20 @@ from aiolocks import LockBusy, LockError, LockLost, LockReentry, current_lease
 from testbed.processes import until
 from testbed.servers import Cluster
 
-from ..helpers import Overlaps, cancel, held, is_free, names, take, waiting
+from ..helpers import (
+    Overlaps,
+    cancel,
+    held,
+    is_free,
+    names,
+    real_too,
+    subscribed,
+    take,
+    virtual,
+    waiting,
+)
+
+pytestmark = virtual
 
 
 async def take_all(locks, keys, **options):
@@ -15,6 +28,7 @@ async def take_all(locks, keys, **options):
         return leases
 
 
+@real_too
 async def test_it_yields_a_lease_for_each_key_once(locks, events):
     async with locks.lock_all(["b", "a", "b"]) as leases:
         assert list(leases) == ["b", "a"] and await names(locks) == ["a", "b"]
@@ -26,6 +40,7 @@ async def test_it_yields_a_lease_for_each_key_once(locks, events):
     assert sorted(event.name for event in events) == ["acquired"] * 2 + ["released"] * 2
 
 
+@real_too
 @pytest.mark.parametrize("wait", [0, 0.2])
 async def test_it_is_all_or_nothing(locks, other, events, wait):
     async with other.lock("b"):
@@ -64,9 +79,10 @@ async def test_it_does_not_starve_while_each_key_stays_busy(locks, other):
     await cancel(*tasks)
 
 
-@pytest.mark.parametrize("topology", ["one server", "cluster"])
-async def test_no_order_of_keys_deadlocks(make_locks, server, topology):
-    url = server.companions.enter_context(Cluster()).url if topology == "cluster" else server.url
+@real_too
+async def test_no_order_of_keys_deadlocks(make_locks, server, virtual_loop):
+    """One server takes the keys as a chain, and a cluster takes them one at a time."""
+    url = server.url if virtual_loop else server.companions.enter_context(Cluster()).url
     clients, overlaps, chance = [make_locks(url), make_locks(url)], Overlaps(), random.Random(1)
 
     async def work(locks):
@@ -94,15 +110,12 @@ def test_bad_keys_are_refused(locks, keys, text):
         locks.lock_all(keys)
 
 
-def script_calls(server):
-    return server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
-
-
 async def test_free_keys_are_taken_in_one_round_trip(locks, server):
-    await take(locks, "connect")
-    before = script_calls(server)
+    await subscribed(locks)
+    await locks.inspect("k")  # behind the first sweep
+    before = server.script_calls
     async with locks.lock_all(map(str, range(100))) as leases:
-        assert script_calls(server) - before < 10  # with any sweeps, where one by one is 100
+        assert server.script_calls - before == 1
         assert len({lease.fence for lease in leases.values()}) == 100
 
 

@@ -15,7 +15,7 @@ from testbed.processes import until
 from testbed.servers import Server
 
 from ..conftest import Events
-from ..helpers import Overlaps, held, waiting
+from ..helpers import Overlaps, held, virtual, waiting
 
 
 def on_k(locks, **options):
@@ -56,6 +56,7 @@ async def test_redis_brokers(make_app, locks, kind, park):
     assert order == list(range(20)) or not park
 
 
+@virtual
 @pytest.mark.parametrize("in_place", [False, True])
 async def test_the_in_memory_broker(make_app, locks, events, in_place):
     app = make_app(broker=InMemoryBroker(await_inplace=in_place))
@@ -263,6 +264,7 @@ async def test_middleware_that_is_added_late_still_blocks(make_app, locks, event
     assert await app.result(handle) == "k"
 
 
+@virtual
 async def test_a_parked_message_runs_once_after_its_decorator_is_removed(make_app, locks, events):
     old, new, runs = make_app(), make_app(), []
 
@@ -305,6 +307,7 @@ async def test_a_message_read_ahead_is_handed_back(make_app, locks, events, serv
     assert await app.result(handle) == "ran"
 
 
+@virtual
 async def test_a_backlog_and_a_hot_key_do_not_starve_each_other(make_app, locks, events):
     app, done = make_app(slots=2), []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
 from itertools import pairwise
 
 import pytest
@@ -11,21 +12,31 @@ from aiolocks import LockBusy, RetryAfter
 from testbed.apps import environment, stock_workers
 from testbed.processes import until
 
+from ..helpers import AT_ONCE, real, virtual
 from . import retry_app
+from .plain_app import HomeMadeBroker
 from .test_sync_tasks import POOLS
+
+pytestmark = virtual
 
 UNPARKED = {
     "in memory": lambda: {"broker": InMemoryBroker()},
     "in place": lambda: {"broker": InMemoryBroker(await_inplace=True)},
-    "stream": lambda: {"park": False},
-    "list": lambda: {"park": False, "broker": "list"},
+    "with acks": lambda: {"park": False},
+    "without acks": lambda: {"park": False, "broker": WithoutAcks()},
 }
+
+
+class WithoutAcks(HomeMadeBroker):
+    def listen(self) -> AsyncGenerator[bytes, None]:  # the annotation is what tells
+        return super().listen()
 
 
 def least_gap(times):
     return min(later - earlier for earlier, later in pairwise(times))
 
 
+@real
 @pytest.mark.parametrize("park", [True, False])
 @pytest.mark.parametrize("pool", POOLS)
 async def test_from_a_sync_task_in_a_pool(server, locks, spawn, pool, park):
@@ -74,6 +85,22 @@ async def test_a_task_that_is_not_parked_runs_again(unparked, locks, errors, rul
     assert len(runs) == 3 and least_gap(runs) >= 0.2 and not errors()
 
 
+@real
+@pytest.mark.parametrize("kind", ["list", "stream"])
+async def test_it_runs_again_in_its_slot_on_the_redis_brokers(make_app, locks, errors, kind):
+    app, runs = make_app(broker=kind, park=False), []
+
+    @app.job(locks.unique(), locks.without_overlapping(backoff=600))
+    async def job():
+        runs.append(time.monotonic())
+        if len(runs) <= 2:
+            raise RetryAfter(0.05)
+
+    await app.start_worker()
+    await app.result(await app.send(job))
+    assert len(runs) == 3 and least_gap(runs) >= 0.05 and not errors()
+
+
 async def test_it_holds_back_other_tasks_and_goes_before_them(unparked, locks):
     (app, start), runs = unparked, []
 
@@ -112,7 +139,7 @@ async def test_the_lock_is_free_while_its_task_waits_to_run_again(unparked, lock
     async with locks.lock("k"):
         taken = time.monotonic()
     await app.result(await sending)
-    assert taken < runs[0] + 3 <= runs[1]
+    assert taken < runs[0] + AT_ONCE and 3 <= runs[1] - runs[0] < 3 + AT_ONCE
 
 
 async def test_max_wait_ends_a_task_that_is_not_parked(unparked, locks):

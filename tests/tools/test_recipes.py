@@ -8,7 +8,9 @@ from redis.asyncio import Redis
 from aiolocks import LockReentry
 from testbed.processes import ROOT, until
 
-from ..helpers import cancel, waiting
+from ..helpers import cancel, real, virtual, waiting
+
+pytestmark = virtual
 
 
 def recipe(heading, locks):
@@ -72,6 +74,7 @@ async def test_a_singleton_fails_over_and_the_loser_stands_by(make_locks, proxy,
     assert history == [{"first"}, {"second"}, {"first"}]
 
 
+@real
 async def test_a_stampede_computes_once_and_a_hit_takes_no_lock(locks, other, server):
     guards = [recipe("A guard against cache stampedes", each)["cached"] for each in (locks, other)]
     computed = []
