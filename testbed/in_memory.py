@@ -49,6 +49,10 @@ class InMemory:
     def zcard(self, key):
         return self.do("ZCARD", key)
 
+    def zrange(self, key, first, last, *, withscores):
+        rows = self.do("ZRANGE", key, first, last, "WITHSCORES")
+        return list(zip(rows[::2], map(float, rows[1::2]), strict=True))
+
     def pttl(self, key):
         return self.do("PTTL", key)
 

@@ -14,7 +14,6 @@ from ..helpers import (
     cancel,
     crowd_that_dies,
     names,
-    real,
     real_too,
     take,
     virtual,
@@ -49,12 +48,9 @@ async def test_a_burst_is_allowed_and_then_it_says_when_to_come_back(locks):
     assert (snapshot.windows, snapshot.waiting) == ((RateWindow(60, 10, 10),), 0)
 
 
-@real
-@pytest.mark.parametrize("topology", ["one server", "cluster"])
-async def test_no_window_is_over_the_limit_by_the_servers_clock(make_locks, server, topology):
-    nodes = [server]
-    if topology == "cluster":
-        nodes = server.companions.enter_context(Cluster()).nodes
+@real_too
+async def test_no_window_is_over_the_limit_by_the_servers_clock(make_locks, server, virtual_loop):
+    nodes = [server] if virtual_loop else server.companions.enter_context(Cluster()).nodes
     clients, seen = [make_locks(nodes[0].url), make_locks(nodes[0].url)], {}
 
     def read_log():
@@ -69,7 +65,8 @@ async def test_no_window_is_over_the_limit_by_the_servers_clock(make_locks, serv
         )
     )
     charges = [(at, int(entry.split(":")[0])) for entry, at in seen.items()]
-    assert len(charges) >= 20  # a few may have left the log before a busy machine read it
+    # On real time, a few may have left the log before a busy machine read it.
+    assert len(charges) >= (24 if virtual_loop else 20)
     for start, _ in charges:
         assert sum(cost for at, cost in charges if start <= at < start + 300_000) <= 6
 
