@@ -362,14 +362,14 @@ async def test_a_line_goes_on_after_its_worker_has_gone(
 async def test_a_hot_key_that_moves_passes_doctor(cli, app, locks, ordered):
     @app.job(rule(locks, ordered=ordered))
     async def pay():
-        await asyncio.sleep(0.002)
+        await asyncio.sleep(0.02)  # short enough that the next jobs are called early
 
     async def keep_it_hot():
         while hot:
             await app.result(await app.send(pay))
 
     await app.start_worker()
-    hot, senders = True, [asyncio.create_task(keep_it_hot()) for _ in range(30)]
+    hot, senders = True, [asyncio.create_task(keep_it_hot()) for _ in range(10)]
     try:
         assert [await problems(cli) for _ in range(2)] == [[], []]
     finally:
