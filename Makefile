@@ -1,25 +1,34 @@
 # Everything is installed into the checkout: uv under .tools, and the environments under .envs.
 PYTHON ?= python3
 UV := $(shell command -v uv || echo .tools/uv/bin/uv)
-# The tests mostly wait for leases and workers, so more of them than cores can run at once.
-JOBS ?= 4
+# For each of two runs side by side. Tests on real servers mostly wait, so it is more than the cores.
+JOBS ?= 3
 CHAOS_SECONDS ?= 60
+# The tests start hundreds of Pythons, and with this set each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ARQ := .envs/arq/bin/python
 TASKIQ := .envs/taskiq/bin/python
 BOTH := .envs/both/bin/python
 PYTEST := -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-all matrix lint chaos bench server clean
+.PHONY: demo test test-arq test-taskiq test-all services matrix lint chaos bench server clean
 
 demo: .envs/arq/ready .envs/taskiq/ready server
 	@$(ARQ) -m testbed.demo $(ARQ) $(TASKIQ)
 
 test: .envs/arq/ready .envs/taskiq/ready server
-	$(ARQ) $(PYTEST)
-	$(TASKIQ) $(PYTEST)
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-arq test-taskiq
 
-test-all: test matrix
+test-arq: .envs/arq/ready
+	$(ARQ) $(PYTEST)
+
+test-taskiq: .envs/taskiq/ready
+	$(TASKIQ) $(PYTEST) -m "each_env and not services"
+
+test-all: test matrix services
+
+services: .envs/taskiq/ready server
 	UV=$(abspath $(UV)) $(TASKIQ) $(PYTEST) -m services
 
 matrix: .envs/arq/ready .envs/taskiq/ready .envs/both/ready .envs/oldest/ready server

@@ -1,8 +1,9 @@
-"""`make matrix`: the tests on other servers, libraries and Pythons. Arguments go to Python."""
+"""`make matrix`: tests on other servers, libraries and Pythons. Arguments go to Python."""
 
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from .install import conda_install
 from .processes import ROOT
@@ -27,20 +28,36 @@ def on_newest_python(framework):
     return folder.name
 
 
+# What a server's version can affect. The processes that tests start send it nothing new.
+SERVER = "(server and not processes)"
+
+# The environment, the server, and the tests by the marks of tests/kinds.py. The longest are first.
 COMBINATIONS = [
-    ("both", fetched("redis-server=6.2", "redis-server")),
-    ("oldest", None),
-    (on_newest_python("arq"), fetched("valkey-server", "valkey-server")),
-    (on_newest_python("taskiq"), fetched("redis-server=8", "redis-server")),
+    ("both", fetched("redis-server=6.2", "redis-server"), f"{SERVER} or taskiq or docs"),
+    (
+        on_newest_python("taskiq"),
+        fetched("redis-server=8", "redis-server"),
+        f"{SERVER} or each_env",
+    ),
+    (on_newest_python("arq"), fetched("valkey-server", "valkey-server"), None),
+    ("oldest", None, "each_env or virtual"),
 ]
 
-failed = []
-for environment, server in COMBINATIONS:
+
+def run(environment, server, tests):
+    """Returns the combination's name if it fails."""
     name = f"{environment} on {os.path.relpath(server) if server else 'the default server'}"
-    print(f"== {name}", flush=True)
-    env = os.environ | ({"AIOLOCKS_TEST_SERVER": server} if server else {})
-    if subprocess.run(
-        [ROOT / f".envs/{environment}/bin/python", *sys.argv[1:]], env=env
-    ).returncode:
-        failed.append(name)
+    chosen = f"({tests}) and not services" if tests else "not services"
+    done = subprocess.run(
+        [ROOT / f".envs/{environment}/bin/python", *sys.argv[1:], "-m", chosen],
+        env=os.environ | ({"AIOLOCKS_TEST_SERVER": server} if server else {}),
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    print(f"== {name}: {chosen}\n{done.stdout}", end="", flush=True)
+    return name if done.returncode else None
+
+
+with ThreadPoolExecutor(2) as pool:
+    failed = [name for name in pool.map(lambda each: run(*each), COMBINATIONS) if name]
 sys.exit(f"failed: {'; '.join(failed)}" if failed else 0)
