@@ -31,14 +31,12 @@ def on_newest_python(framework):
 # What a server's version can affect. The processes that tests start send it nothing new.
 SERVER = "(server and not processes)"
 
+REDIS_6, REDIS_8 = (fetched(f"redis-server={each}", "redis-server") for each in ("6.2", "8"))
+
 # The environment, the server, and the tests by the marks of tests/kinds.py. The longest are first.
 COMBINATIONS = [
-    ("both", fetched("redis-server=6.2", "redis-server"), f"{SERVER} or taskiq or docs"),
-    (
-        on_newest_python("taskiq"),
-        fetched("redis-server=8", "redis-server"),
-        f"{SERVER} or each_env",
-    ),
+    (on_newest_python("taskiq"), REDIS_8, f"{SERVER} or each_env"),
+    ("both", REDIS_6, f"{SERVER} or taskiq or docs"),
     (on_newest_python("arq"), fetched("valkey-server", "valkey-server"), None),
     ("oldest", None, "each_env or virtual"),
 ]
