@@ -32,6 +32,7 @@ class Parking:
         self._ref = ref
         self._home = home
         self._token = token
+        self._lull = 0.0  # what was added to its last delay
 
     @property
     def waited(self) -> float:
@@ -52,9 +53,11 @@ class Parking:
         delay = wait.delay
         if delay is None:
             delay = delay_in_line(policy.backoff, stamp.times_blocked, wait.position)
-            # A job in a line will be called, so it comes back by itself only in case that fails.
-            delay += not_before or (clock.lull() if wait.position else 0)
-        return wait._replace(delay=min(delay, left))
+            delay += not_before or 0
+        delay = min(delay, left)
+        # A job in a line will be called, so it comes back by itself only in case that fails.
+        self._lull = min(clock.lull(), left - delay) if wait.position else 0.0
+        return wait._replace(delay=delay + self._lull)
 
     async def stand_in_line(self, acquisition: Acquisition, wait: Wait, policy: WhenBusy) -> bool:
         """Park the job in the line that blocks it. False if it should try its keys again."""
@@ -105,7 +108,8 @@ class Parking:
         return left
 
     def announce(self, wait: Wait) -> None:
-        who, times = (self._ref["name"], self._ref["job_id"]), (wait.delay or 0.0, self.waited)
+        who = self._ref["name"], self._ref["job_id"]
+        times = (wait.delay or 0.0) - self._lull, self.waited
         holder = wait.holder.job_id if wait.holder else None
         self._listeners.emit(Deferred(wait.key, *who, *times, holder, wait.reason, wait.position))
 
