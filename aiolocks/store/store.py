@@ -201,7 +201,8 @@ class Store:
         return self._clean_up("places.keep_room", shard, key, token, waiter_id, ms(seconds))
 
     def dismiss(self, shard: str, key: str, waiter_id: str, why: Absence) -> Answer[bool]:
-        return self._submit(("places.dismiss", shard, key, waiter_id, why))
+        try_for = 0 if why == "delayed" else CLEAN_UP_FOR  # one that is delayed may be back by then
+        return self._submit(("places.dismiss", shard, key, waiter_id, why), None, try_for)
 
     def is_called(self, shard: str, key: str, waiter_id: str) -> Answer[str | Literal[False]]:
         return self._submit(("places.is_called", shard, key, waiter_id))
