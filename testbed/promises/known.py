@@ -1,0 +1,242 @@
+"""Faults that the library is known to have. A violation that none of them explains fails the run.
+
+Each says which promises it breaks and in which circumstances, as narrowly as it can, and names a
+seed that shows it. A test plays that seed, so a fault that is fixed has to leave this list.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .liveness import PROMPTLY
+from .locks import pauses
+
+
+class Known(NamedTuple):
+    name: str
+    promises: tuple[str, ...]
+    seed: int
+    applies: Callable
+
+
+KNOWN = []
+
+
+def explain(history, violation):
+    """The name of the known failure that this is, or None."""
+    fitting = (each for each in KNOWN if violation.promise in each.promises)
+    return next((each.name for each in fitting if each.applies(history, violation)), None)
+
+
+def known(*promises, seed):
+    def register(applies):
+        KNOWN.append(Known(applies.__name__.replace("_", " "), promises, seed, applies))
+
+    return register
+
+
+def _hit(history, violation, *kinds, after):
+    """Whether such a trouble came at most `after` seconds before it."""
+    return violation.at in history.during(*kinds, after=after)
+
+
+def _lived_through(history, violation, *kinds):
+    began = min((log.asked for log in violation.calls), default=0)
+    return history.during(*kinds).touch(began, violation.at)
+
+
+def _needs(history, log):
+    return [
+        e
+        for v in sorted(log.versions)
+        for e in history.application.needs(log.call, v, log.versions)
+    ]
+
+
+def _names(history, log):
+    return {need.name for need in _needs(history, log)}
+
+
+def _rivals(history, log):
+    """The other calls that need one of its keys."""
+    names, others = _names(history, log), (e for e in history.logs.values() if e is not log)
+    return [each for each in others if names & _names(history, each)]
+
+
+# The first that fits explains a violation, so those with the plainest causes come first.
+
+# When Redis forgets
+
+
+@known("a live holder keeps its lock", "one holder", seed=10)
+def a_holder_loses_its_lock_when_redis_forgets(history, violation):
+    return _hit(history, violation, "forgetting", after=history.application.longest_ttl + 5)
+
+
+@known("nothing is lost", seed=0)
+def a_failover_loses_parked_messages(history, violation):
+    (log,) = violation.calls
+    return log.said("deferred") and history.during("forgetting").touch(log.asked, history.end)
+
+
+@known("the last dispatch runs", "no older dispatch runs", seed=0)
+def debounce_forgets_which_dispatch_is_the_last(history, violation):
+    return _lived_through(history, violation, "forgetting")
+
+
+@known("no idle room", "nobody starves", "order holds", "a wait ends", seed=52)
+def jobs_lose_their_places_when_redis_forgets(history, violation):
+    return violation.calls[0].is_job and _lived_through(history, violation, "forgetting")
+
+
+@known("no idle room", "nothing piles up", "nothing is lost", "a wait ends", seed=236)
+def a_clock_that_steps_back_prolongs_leases_and_calls(history, violation):
+    return history.set_back(0, violation.at + PROMPTLY) > 0
+
+
+@known("waiting is not polling", seed=860)
+def a_call_that_a_failover_brought_back_is_repeated_until_its_job_is_due(history, violation):
+    return history.by_what["restless"][0]["calls"] and _lived_through(
+        history, violation, "forgetting"
+    )
+
+
+@known("nothing piles up", seed=63)
+def a_failover_brings_back_what_had_been_cleared(history, violation):
+    return _lived_through(history, violation, "forgetting")
+
+
+@known("a finished job is not run again", seed=13)
+def a_lost_acknowledgement_runs_a_job_again(history, violation):
+    return _lived_through(history, violation, "broker cut")
+
+
+# Rules in combination
+
+
+@known("only a busy key refuses", seed=82)
+def max_wait_counts_the_time_of_other_rules(history, violation):
+    log = violation.calls[0]
+    return len(_names(history, log)) > 1
+
+
+@known("a rate is exact", "a pause holds", seed=16)
+def a_body_that_is_called_again_is_not_charged(history, violation):
+    runs = (run for log in violation.calls for run in log.runs)
+    return any(run.ended == "flaky" and run.start <= violation.at for run in runs)
+
+
+@known("a rate is exact", seed=0)
+def a_body_that_starts_late_is_not_charged_again(history, violation):
+    late = history.during(
+        "stall", "freeze", "slow", "cut", "silence", "outage", "lost reply", after=1
+    )
+    return any(run.start in late for log in violation.calls for run in log.runs)
+
+
+@known("only missing jobs are overtaken", seed=0)
+def an_ordered_job_is_overtaken_while_another_rule_blocks_it(history, violation):
+    return "though it waited for" in violation.text and not violation.text.endswith(violation.key)
+
+
+@known("backoff is the longest", seed=26)
+def a_job_stays_away_until_its_rate_has_room(history, violation):
+    return violation.key.startswith("rate:")
+
+
+@known("superseded until it starts", seed=0)
+def a_blocked_dispatch_is_not_superseded_after_max_delay(history, violation):
+    log = violation.calls[0]
+    first = min(each.asked for each in [log, *_rivals(history, log)])
+    return violation.at >= first + history.kind(log).rule("debounce").max_delay
+
+
+@known("nothing piles up", seed=0)
+def a_send_that_was_cut_short_stays_in_its_debounce_key(history, violation):
+    name = violation.key.removeprefix("debounce:")
+    dispatches = history.groups(lambda rule: rule.what == "debounce").get(name, ())
+    return any(not log.was_queued for log, _ in dispatches)
+
+
+@known("no idle room", "only a busy key refuses", seed=134)
+def retry_after_pauses_the_rates_of_other_tenants(history, violation):
+    names = _names(history, violation.calls[0])
+    return any(
+        names & {need.name for need in run.needs if need.per} - paused
+        and run.stop - 1 <= violation.at <= run.stop + run.log.call.pause + history.lag
+        for run, paused in pauses(history)
+    )
+
+
+@known("no idle room", "nobody starves", seed=0)
+def parked_jobs_keep_the_rate_that_they_were_parked_under(history, violation):
+    deployed = [each.began for each in history.troubles if each.kind == "deploy"]
+    first, last = history.application.versions[0], history.application.versions[-1]
+    changed = {name for name in first if first[name] != last[name]}
+    logs = [violation.calls[0], *_rivals(history, violation.calls[0])]
+    return deployed and any(
+        log.call.kind in changed and each["key"].startswith("rate:") and each["at"] < violation.at
+        for log in logs
+        for each in log.said("deferred")
+        if history.processes[each["process"]].version == 0
+    )
+
+
+@known("nobody starves", seed=112)
+def a_waiter_with_a_lower_limit_on_a_rate_is_passed(history, violation):
+    def limits(log):
+        return [e.limit for e in _needs(history, log) if e.name == violation.key and e.per]
+
+    starved, *passers = map(limits, violation.calls)
+    return starved and any(min(starved) < max(each) for each in passers)
+
+
+@known("no idle room", seed=1173)
+def a_parked_job_is_called_by_the_limit_of_the_last_to_arrive(history, violation):
+    log = violation.calls[0]
+    keys = {each["key"] for each in log.said("deferred")}
+    return any(need.rule.limit_varies and need.name in keys for need in _needs(history, log))
+
+
+def _kept(history, violation):
+    """Where room was being kept on its keys, or on those of a caller that may be ahead of it."""
+    log = violation.calls[0]
+    names = _names(history, log).union(*(_names(history, e) for e in _rivals(history, log)))
+    kept = (each for each in history.by_what["kept"] if each["key"] in names)
+    return [
+        e for e in kept if e["at"] - PROMPTLY < violation.at < e["at"] + e["seconds"] + history.lag
+    ]
+
+
+@known("no idle room", seed=0)
+def room_stays_kept_for_a_dead_caller(history, violation):
+    return any(
+        history.processes[e["process"]].down < violation.at for e in _kept(history, violation)
+    )
+
+
+@known("no idle room", "nobody starves", "only a busy key refuses", seed=273)
+def room_is_kept_on_whichever_keys_sort_first(history, violation):
+    return bool(_kept(history, violation))
+
+
+@known("names decide nothing", seed=0)
+def keys_are_taken_in_the_order_of_their_names(history, violation):
+    return any(
+        len(_needs(history, log)) > 1 or len(history.kind(log).rules) > 1
+        for log in history.logs.values()
+    )
+
+
+@known("errors have causes", "one holder", "a finished job is not run again", seed=106)
+def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation):
+    return any(
+        each.get("error") == "KeyError" and history.kind(log).wrapped
+        for log in violation.calls
+        for each in log.said("ended")
+    )
+
+
+@known("one job for a key", seed=916)
+def a_shared_cooldown_ends_for_a_job_with_another_until(history, violation):
+    second, first = (history.kind(log).rule("unique").until for log in violation.calls)
+    return first in ("expired", "tick") and second not in ("expired", "tick")
