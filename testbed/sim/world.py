@@ -3,15 +3,16 @@
 import asyncio
 import heapq
 from collections import deque
+from contextlib import suppress
 from contextvars import Context, copy_context
 from itertools import count
 
 EPOCH = 1_800_000_000  # the wall clock at the start
-MOST_STEPS_IN_AN_INSTANT = 200_000
+MOST_PASSES = 400_000  # of all loops in one run; a large one takes a tenth of that
 
 
-class Spinning(Exception):
-    """The processes keep each other busy, and no time passes."""
+class Restless(Exception):
+    """The processes keep each other busy without end."""
 
 
 class Callback:
@@ -31,7 +32,7 @@ class World:
     def __init__(self):
         self.now = 0.0
         self.horizon = 0.0  # until when nothing will go wrong, if the run is in a lull
-        self.serials = count()
+        self.serials, self.passes = count(), 0
         self.runnable = deque()
         self._timers = []
 
@@ -49,18 +50,21 @@ class World:
         heapq.heappush(self._timers, (when, next(self.serials), callback))
         return callback
 
-    def run(self, until):
-        timers, steps = self._timers, 0
+    def run(self, until, is_over=lambda: False):
+        timers = self._timers
         while True:
             while self.runnable:
                 self.runnable.popleft().run_a_pass()
-                if (steps := steps + 1) > MOST_STEPS_IN_AN_INSTANT:
-                    raise Spinning
+                self.passes += 1
+                if self.passes > MOST_PASSES:
+                    raise Restless
             if not timers or timers[0][0] > until:
                 self.now = max(self.now, until)
                 return
             if timers[0][0] > self.now:
-                self.now, steps = timers[0][0], 0
+                if is_over():
+                    return
+                self.now = timers[0][0]
             while timers and timers[0][0] <= self.now:
                 callback = heapq.heappop(timers)[2]
                 if callback.function is None:
@@ -77,6 +81,7 @@ class Task(asyncio.Task):
     def __init__(self, coroutine, *, loop, **options):
         self._serial = next(loop.world.serials)
         super().__init__(coroutine, loop=loop, **options)
+        loop.tasks.append(self)
 
     def __hash__(self):
         return self._serial
@@ -87,6 +92,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def __init__(self, world, on_error):
         self.world, self.state = world, "running"
+        self.tasks = []
         self._on_error = on_error
         self._ready = []
 
@@ -100,6 +106,15 @@ class Loop(asyncio.AbstractEventLoop):
 
     def kill(self):
         self.state = "dead"
+
+    def dispose(self):
+        """Unwinds the tasks now, or the collector would, in the middle of some other test."""
+        self.kill()
+        for task in self.tasks:
+            task._log_destroy_pending = False
+            while not task.done() and getattr(task.get_coro(), "cr_frame", None):
+                with suppress(BaseException):  # a `finally` that awaits has no loop to run on
+                    task.get_coro().close()
 
     def enqueue(self, callback):
         if not self._ready:
