@@ -88,10 +88,15 @@ async def measure(url):
     async def holders():
         return (await app.locks.inspect("export")).holders
 
+    async def has_missed_a_renewal():
+        return all(each.time_left < TTL / 2 for each in await holders())
+
     await app.send(export, 60)
     (holder,) = await until(holders)
     next(each for each in workers if each.popen.pid == os.getpgid(holder.pid)).kill()
     killed = time.time()
+    # Sent at once, the job could go to the dying worker's read, and Taskiq would wait ten minutes.
+    await until(has_missed_a_renewal)
     passed_on = await app.result(await app.send(export, 0))
     rows[f"worker killed in mid-job (ttl {TTL} s): next job ran after"] = (
         f"{passed_on - killed:.1f} s"
