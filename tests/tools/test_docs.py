@@ -71,6 +71,15 @@ async def test_the_first_example_runs(server):
     assert saved == [("new", True)]
 
 
+def test_the_testing_page_passes_as_printed(framework, tmp_path):
+    page = snippets(ROOT / "docs/testing.md")
+    (code,) = (each for each in page if f"integrations.{framework}" in each)
+    start = 'from aiolocks import Locks\nlocks = Locks("redis://127.0.0.1:1")\n'
+    (path := tmp_path / "test_page.py").write_text(start + code)
+    done = check("pytest", "-q", "-o", "asyncio_mode=auto", "--rootdir", tmp_path, path)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
+
+
 @needs_checkers
 def test_every_snippet_type_checks(tmp_path):
     (tmp_path / "prelude.py").write_text(PRELUDE)

@@ -29,6 +29,10 @@ async def main():
     await worker.run_check()
     await worker.close()
 asyncio.run(main())""",
+    "testing": """
+from aiolocks.testing import in_memory
+with in_memory(locks):
+    asyncio.run(job())""",
     "taskiq,prometheus,opentelemetry": """
 import aiolocks.metrics.opentelemetry, aiolocks.metrics.prometheus
 from taskiq import InMemoryBroker
