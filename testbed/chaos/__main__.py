@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ..apps import FRAMEWORKS
 from ..processes import exit_on_sigterm
+from ..promises.checker import account, violations
+from ..promises.known import explain
 from ..proxy import Proxy
 from ..servers import Server
-from .checker import History
 from .driver import Run
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -31,27 +32,22 @@ path.touch()
 durable = ("appendonly yes", "appendfsync no")
 with Server(*durable) as queue, Server(*durable) as server, Proxy(server.port) as proxy:
     run = Run(args.framework, queue, server, proxy, path, args.seed, args.sabotage)
-    history = History(asyncio.run(run.run(args.seconds, args.gap)), run.timing)
+    history = asyncio.run(run.run(args.seconds, args.gap))
 
-violations = history.violations()
-outcomes = ("accepted", "done", "failed", "skipped", "superseded", "refused", "lost", "overtaken")
-counts = {what: len(history.ids(what)) for what in outcomes}
-if not counts["done"]:
-    violations.append("no job ran, so nothing was checked")
+findings = [(each, explain(history, each)) for each in violations(history)]
+new = [each for each, name in findings if name is None]
+logs = history.logs.values()
+ends = (log.outcome for log in logs if log.outcome)
+outcomes = Counter(each.get("reason") or each.get("error") or "done" for each in ends)
+events = {what: len(history.by_what[what]) for what in ("accepted", "refused", "lost", "overtaken")}
 print(f"{run.faults.total()} faults: {dict(run.faults)}")
-print(f"jobs: {counts}, in {sum(map(len, history.holds.values()))} holds")
-print(f"runs: {dict(Counter(history.sent[run['id']]['kind'] for run in history.runs))}")
-print(f"failures: {dict(Counter(each['error'][:40] for each in history.by_what['failed']))}")
-stills = history.liveness.standstills
-longest = max((still.unexcused - still.allowance for still in stills), default=0)
-excused = sum(still.lasted - still.unexcused for still in stills)
-print(
-    f"longest standstill: {longest:.1f} s, of {run.timing.bound:g} s allowed; "
-    f"faults excuse {excused:.0f} s of {sum(still.lasted for still in stills):.0f} s on all keys"
-)
-print(f"{len(violations)} violations", *violations[:20], sep="\n  ")
-if violations and not args.sabotage:
+print(f"jobs: {events}, with the outcomes {dict(outcomes)}")
+print(f"runs: {dict(Counter(each.log.call.kind for each in history.runs))}")
+print(f"known failures: {dict(Counter(name for _, name in findings if name))}")
+print(f"{len(new)} violations", *(f"{e.promise}: {e.text}" for e in new[:20]), sep="\n  ")
+if new and not args.sabotage:
+    print(account(history, new[0]))
     print(f"the history and the workers' output are in {path.parent}")
 else:
     shutil.rmtree(path.parent)
-sys.exit(bool(violations))
+sys.exit(bool(new) if outcomes["done"] else "no job ran, so nothing was checked")

@@ -106,7 +106,8 @@ class Log:
     @cached_property
     def was_queued(self):
         """A send that failed or was cut short may have queued its job all the same."""
-        seen = any(each["process"] != self.process for each in self.records)
+        signs = self.said("deferred", "start", "skipped", "ended")
+        seen = any(each["process"] != self.process for each in signs)
         return self.is_job and (self.accepted < inf or seen)
 
     @cached_property

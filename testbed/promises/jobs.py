@@ -100,6 +100,8 @@ def only_duplicates_are_dropped(history):
         for log, _ in dispatches:
             for record in (each for each in log.said("skipped") if each["reason"] == "duplicate"):
                 rival, rule = rivals.get(record["rival"], (None, None))
+                if (other := history.logs.get(record["rival"])) and other.versions != {log.version}:
+                    continue  # a job that was sent before a deploy has the new key too
                 if rival is None or rival is log or not rival.was_queued:
                     ended = rival.asked if rival else -inf
                 else:

@@ -7,6 +7,7 @@ seed that shows it. A test plays that seed, so a fault that is fixed has to leav
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .history import CUTS_OFF
 from .liveness import PROMPTLY
 from .locks import pauses
 
@@ -88,16 +89,16 @@ def jobs_lose_their_places_when_redis_forgets(history, violation):
     return violation.calls[0].is_job and _lived_through(history, violation, "forgetting")
 
 
-@known("no idle room", "nothing piles up", "nothing is lost", "a wait ends", seed=236)
+@known(
+    "no idle room",
+    "nothing piles up",
+    "nothing is lost",
+    "a wait ends",
+    "only a busy key refuses",
+    seed=236,
+)
 def a_clock_that_steps_back_prolongs_leases_and_calls(history, violation):
     return history.set_back(0, violation.at + PROMPTLY) > 0
-
-
-@known("waiting is not polling", seed=860)
-def a_call_that_a_failover_brought_back_is_repeated_until_its_job_is_due(history, violation):
-    return history.by_what["restless"][0]["calls"] and _lived_through(
-        history, violation, "forgetting"
-    )
 
 
 @known("nothing piles up", seed=63)
@@ -105,9 +106,65 @@ def a_failover_brings_back_what_had_been_cleared(history, violation):
     return _lived_through(history, violation, "forgetting")
 
 
+# Queues and brokers
+
+
 @known("a finished job is not run again", seed=13)
 def a_lost_acknowledgement_runs_a_job_again(history, violation):
     return _lived_through(history, violation, "broker cut")
+
+
+@known("a finished job is not run again", "order holds", seed=0)
+def a_task_that_was_both_parked_and_kept_runs_twice(history, violation):
+    log = violation.calls[0]
+    doubts = history.during("kill", "freeze", "restart", "deploy", *CUTS_OFF)
+    return len(log.runs) > 1 and log.said("deferred") and doubts.touch(log.asked, log.runs[0].start)
+
+
+@known("no older dispatch runs", seed=0)
+def a_dispatch_that_is_delivered_again_runs_after_a_newer_one(history, violation):
+    log = violation.calls[0]
+    return log.finished < violation.at or log.runs[0].start < violation.at
+
+
+@known("no idle room", "nobody starves", seed=0)
+def a_job_whose_worker_dies_between_two_lines_stands_in_neither(history, violation):
+    log = violation.calls[0]
+    signs = [each["at"] for each in log.said("deferred") if each["at"] < violation.at]
+    return (
+        len(_names(history, log)) > 1
+        and signs
+        and history.during("kill").touch(signs[-1], violation.at)
+    )
+
+
+@known("a finished job is not run again", seed=587)
+def a_redelivered_try_runs_as_well_as_the_next_try(history, violation):
+    log = violation.calls[0]
+    return log.runs[0].ended != "done" and history.troubled.touch(
+        log.asked, log.runs[0].stop + PROMPTLY
+    )
+
+
+@known("no idle room", "nobody starves", seed=495)
+def a_parked_task_whose_retry_cannot_be_sent_stays_hidden(history, violation):
+    log, cuts = violation.calls[0], history.during("broker cut")
+    return log.said("deferred") and any(
+        run.ended != "done" and run.stop in cuts for run in log.runs
+    )
+
+
+@known(
+    "errors have causes",
+    "one holder",
+    "a finished job is not run again",
+    "nothing piles up",
+    seed=0,
+)
+def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation):
+    """ARQ then fails to delete the job from its table twice."""
+    logs = violation.calls or history.logs.values()
+    return any(each.get("error") == "KeyError" for log in logs for each in log.said("ended"))
 
 
 # Rules in combination
@@ -136,6 +193,13 @@ def a_body_that_starts_late_is_not_charged_again(history, violation):
 @known("only missing jobs are overtaken", seed=0)
 def an_ordered_job_is_overtaken_while_another_rule_blocks_it(history, violation):
     return "though it waited for" in violation.text and not violation.text.endswith(violation.key)
+
+
+@known("waiting is not polling", seed=1244)
+def an_ordered_job_is_called_every_two_seconds_while_a_rate_blocks_it(history, violation):
+    waiting = (history.kind(log) for log in history.logs.values() if not log.outcome)
+    is_there = any(k.rule("rate") and any(r.order_timeout for r in k.rules) for k in waiting)
+    return is_there and history.by_what["restless"][0]["calls"]
 
 
 @known("backoff is the longest", seed=26)
@@ -190,11 +254,35 @@ def a_waiter_with_a_lower_limit_on_a_rate_is_passed(history, violation):
     return starved and any(min(starved) < max(each) for each in passers)
 
 
-@known("no idle room", seed=1173)
+@known("no idle room", seed=0)
+def a_job_that_is_parked_just_as_its_turn_comes_is_not_called(history, violation):
+    """The victim may be a later job, which waits behind the turn that is missed."""
+    logs = [violation.calls[0], *_rivals(history, violation.calls[0])]
+    parkings = (each for log in logs for each in log.said("deferred") if each["position"])
+    return any(
+        e["key"].startswith("rate:") and abs(violation.at - e["at"]) < 2 * history.lag
+        for e in parkings
+    )
+
+
+@known("a wait ends", seed=0)
+def several_short_leases_on_a_slow_link_are_tried_without_end(history, violation):
+    log = violation.calls[0]
+    return len(_names(history, log)) > 1 and _lived_through(history, violation, "slow")
+
+
+@known("no idle room", "order holds", seed=1173)
 def a_parked_job_is_called_by_the_limit_of_the_last_to_arrive(history, violation):
     log = violation.calls[0]
     keys = {each["key"] for each in log.said("deferred")}
-    return any(need.rule.limit_varies and need.name in keys for need in _needs(history, log))
+    siblings = (each for each in history.logs.values() if each.call.kind == log.call.kind)
+    limits = {
+        (e.name, e.per, e.limit)
+        for each in siblings
+        for e in _needs(history, each)
+        if e.name in keys
+    }
+    return len(limits) > len({each[:2] for each in limits})
 
 
 def _kept(history, violation):
@@ -207,10 +295,14 @@ def _kept(history, violation):
     ]
 
 
-@known("no idle room", seed=0)
+@known("no idle room", "nothing piles up", seed=0)
 def room_stays_kept_for_a_dead_caller(history, violation):
+    kept = _kept(history, violation) if violation.calls else history.by_what["kept"]
     return any(
-        history.processes[e["process"]].down < violation.at for e in _kept(history, violation)
+        history.processes[each["process"]].down
+        < violation.at
+        < each["at"] + each["seconds"] + PROMPTLY
+        for each in kept
     )
 
 
@@ -227,16 +319,13 @@ def keys_are_taken_in_the_order_of_their_names(history, violation):
     )
 
 
-@known("errors have causes", "one holder", "a finished job is not run again", seed=106)
-def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation):
-    return any(
-        each.get("error") == "KeyError" and history.kind(log).wrapped
-        for log in violation.calls
-        for each in log.said("ended")
-    )
+@known("no idle room", seed=0)
+def a_wait_for_quiet_is_counted_from_when_the_job_is_parked(history, violation):
+    waits = [each for each in violation.calls[0].said("deferred") if each["at"] < violation.at]
+    return waits and waits[-1]["reason"] == "debounced" and waits[-1]["at"] in history.troubled
 
 
-@known("one job for a key", seed=916)
+@known("one job for a key", seed=0)
 def a_shared_cooldown_ends_for_a_job_with_another_until(history, violation):
-    second, first = (history.kind(log).rule("unique").until for log in violation.calls)
-    return first in ("expired", "tick") and second not in ("expired", "tick")
+    sharing = history.groups(lambda rule: rule.what == "unique")[violation.key]
+    return len({rule.until in ("expired", "tick") for _, rule in sharing}) > 1

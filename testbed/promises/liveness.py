@@ -74,6 +74,8 @@ def nobody_starves(history, room):
                     and run.start < wait.until - PROMPTLY - 2 * history.lag
                     and not excuses.touch(run.start - 3, run.start + PROMPTLY)
                     and all(room.fits(each, run.start) for each in others)
+                    # A pause takes back the turn of one that was on its way.
+                    and run.start + history.lag not in room.paused[need.name]
                 ):
                     passers.setdefault(need.name, []).append(run)
             runs = passers.get(need.name, [])

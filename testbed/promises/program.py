@@ -153,11 +153,9 @@ class Program:
         async def wrapper(*arguments):
             call = Call(**arguments[-1])
             if call.stall:
-                began = clock.monotonic()
-                try:
-                    await asyncio.sleep(call.stall)
-                finally:
-                    self.record("trouble", kind="stall", began=began, id=call.id)
+                now = clock.monotonic()  # it is recorded ahead, as the process may be killed in it
+                self.record("trouble", kind="stall", began=now, at=now + call.stall, id=call.id)
+                await asyncio.sleep(call.stall)
             while True:
                 try:
                     return await function(*arguments)

@@ -91,7 +91,7 @@ class Room:
                 blocks = [
                     e["at"] for e in log.said("deferred") if e["position"] and e["at"] > began
                 ]
-                in_line = min([*blocks, until]) if log.is_job else began + self.lag
+                in_line = min([*blocks, until]) if log.is_job else began + log.call.stall + self.lag
                 yield Wait(log, began, until, in_line, names)
 
     def used(self, need, moment):
@@ -215,20 +215,21 @@ class Room:
     @cached_property
     def no_slot(self):
         """When no worker is up, or one is full: a broker may have handed the job to that one."""
-        history, spans, up = self.history, [], []
-        for name, process in history.processes.items():
-            if process.slots:
-                up.append(
-                    (
-                        process.ready + START_UP,
-                        max(min(process.stopping, process.down), process.ready + START_UP),
-                    )
-                )
-                busy = [run for run in history.runs if run.process == name and run.log.is_job]
-                steps = sorted(
-                    [(r.start, 1) for r in busy] + [(r.stop + self.lag, -1) for r in busy]
-                )
-                totals = accumulate(change for _, change in steps)
-                for (began, _), (until, _), total in zip(steps, steps[1:], totals, strict=False):
-                    spans += [(began, until)] * (total >= process.slots)
-        return Spans([*spans, *Spans(up).gaps(-inf, inf)])
+        workers = {name: each for name, each in self.history.processes.items() if each.slots}
+        up = [(each.ready + START_UP, min(each.stopping, each.down)) for each in workers.values()]
+        full = [span for name, each in workers.items() for span in self._full(name, each.slots)]
+        return Spans([*full, *Spans(each for each in up if each[0] < each[1]).gaps(-inf, inf)])
+
+    def _full(self, worker, slots):
+        """A job that is blocked or skipped also takes a slot, for a moment."""
+        history = self.history
+        busy = [(r.start, r.stop) for r in history.runs if r.process == worker and r.log.is_job]
+        pickups = history.by_what["deferred"] + history.by_what["skipped"]
+        busy += [
+            (each["at"] - self.lag, each["at"]) for each in pickups if each["process"] == worker
+        ]
+        steps = sorted([(at, 1) for at, _ in busy] + [(at + self.lag, -1) for _, at in busy])
+        totals = accumulate(change for _, change in steps)
+        for (began, _), (until, _), total in zip(steps, steps[1:], totals, strict=False):
+            if total >= slots:
+                yield began, until
