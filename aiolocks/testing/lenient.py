@@ -42,8 +42,8 @@ class LenientStore(Store):
     def claim(
         self, shard: str, key: str, job: JobRef, owner: str, ttl: float, replaces: str
     ) -> Answer[Rival | None]:
-        """A claim lapses at once, so there never is a rival."""
-        return super().claim(shard, key, job, owner, 0, replaces)
+        """Each dispatch claims a key of its own, which lapses at once."""
+        return super().claim(shard, job["id"], job, owner, 0, replaces)
 
     def check_debounce(
         self, shard: str, key: str, dispatch: str, job_id: str, *_: Any

@@ -45,6 +45,28 @@ async def test_bypass_needs_no_redis(production, make_app):
         await app.stop_workers()
 
 
+async def test_bypass_drops_no_duplicate_of_those_that_are_sent_together(production):
+    taskiq = pytest.importorskip("taskiq")
+    from aiolocks.integrations.taskiq import LockMiddleware
+
+    broker, runs = taskiq.InMemoryBroker().with_middlewares(LockMiddleware(production)), []
+
+    @broker.task
+    @production.unique("x")
+    async def job(n):
+        runs.append(n)
+
+    async def send(n):
+        for _ in range(n):
+            await asyncio.sleep(0)
+        await job.kiq(n)
+
+    with bypass(production):
+        await asyncio.gather(*map(send, range(40)))
+        await broker.wait_all()
+    assert sorted(runs) == list(range(40))
+
+
 async def test_capture(locks):
     with capture(locks) as everything, capture(locks, "released") as released:
         await take(locks, "inside")
