@@ -5,6 +5,7 @@ from ..extras import require
 require("arq", "arq", "arq")
 
 import asyncio
+import warnings
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -75,7 +76,8 @@ async def running_worker(
             raise TypeError("these settings have no LockMiddleware")
         yield queue
     finally:
-        with suppress(asyncio.CancelledError):
+        with suppress(asyncio.CancelledError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Call to deprecated close")  # ARQ's, of redis-py
             await worker.close()
         with suppress(asyncio.CancelledError):
             await running
