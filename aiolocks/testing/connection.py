@@ -58,9 +58,14 @@ class Connection(connection.Connection):
     async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         await self.connect()
         assert self.session is not None
-        self.transmit(self.session, command)
+        await self.transmit(self.session, command)
 
-    def transmit(self, session: Session, commands: list[list[str]]) -> None:
+    async def transmit(self, session: Session, commands: list[list[str]]) -> None:
+        # Others get to run, or a caller in a loop would shut them out. That is before the command
+        # and not after it, so that callers go on in the order in which they were served.
+        await asyncio.sleep(0)
+        if session is not self.session:
+            raise RedisConnectionError("Connection closed by server.")
         for words in commands:
             self.server.serve(session, words)
 
@@ -79,8 +84,6 @@ class Connection(connection.Connection):
 
     async def read_response(self, *args: Any, disconnect_on_error: bool = True, **_: Any) -> Any:
         try:
-            if self._replies:
-                await asyncio.sleep(0)  # or a caller in a loop would never let others run
             while not self._replies:
                 if self.session is None:
                     raise RedisConnectionError("Connection closed by server.")

@@ -115,7 +115,7 @@ class RoutedConnection(Connection):
             self.session.send = None
         self.close()
 
-    def transmit(self, session, commands):
+    async def transmit(self, session, commands):
         if not self._route.silent:
             self._travel("request", 0, self._serve, session, commands)
 
