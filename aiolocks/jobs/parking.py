@@ -123,4 +123,4 @@ class Parking:
         self.parked = True
 
     def _time_left(self, policy: WhenBusy) -> float:
-        return inf if policy.max_wait is None else policy.max_wait - self.waited
+        return inf if policy.max_wait is None else round(policy.max_wait - self.waited, 5)

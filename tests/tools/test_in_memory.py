@@ -100,6 +100,21 @@ async def test_one_advance_plays_each_window_in_order(locks, clock, serving):
     assert runs == [(n, n // 2 * DAY) for n in range(7)]
 
 
+async def test_max_wait_ends_on_time(locks, clock, serving):
+    async def job():
+        pytest.fail("the lock was never free")
+
+    await locks.acquire("k", ttl=DAY)
+    async with serving(job, locks.without_overlapping("k", shared=True, max_wait=600)) as send:
+        await clock.advance(1 / 3)
+        for _ in range(20):
+            await send()
+        await clock.advance(599.999)
+        assert (await locks.inspect("k")).waiting == 20
+        await clock.advance(0.001)
+        assert (await locks.inspect("k")).waiting == 0
+
+
 async def test_a_pause_ends_on_time(locks, clock, serving):
     runs = []
 

@@ -45,6 +45,11 @@ class WorkerFacts:
     stuck: Trouble = field(default_factory=lambda: Trouble("the failure to put blocked jobs back"))
 
 
+def _score_in(seconds: float) -> int:
+    # Less a microsecond, or a float's last digit could be rounded up to a whole millisecond.
+    return timestamp_ms() + ms(seconds - 1e-6)
+
+
 class Pickup(Delivery):
     stays_queued = True
     blocked = False
@@ -130,12 +135,12 @@ class Pickup(Delivery):
         return Retry()
 
     def pack(self, delay: float) -> bytes:
-        self._score = timestamp_ms() + ms(delay)
+        self._score = _score_in(delay)
         return b"%d" % self._score
 
     async def put_back(self, delay: float, parked: bool) -> bool:
         facts, stamp, job_id = self._facts, self.stamp, self._ctx["job_id"]
-        score = self._score if parked else timestamp_ms() + ms(delay)
+        score = self._score if parked else _score_in(delay)
         try:
             if stamp.expires is None:
                 stamp.expires = await self._has_own_expiry(job_id)
