@@ -50,6 +50,8 @@ class SortedSet:
 class Keyspace:
     """Each method in capitals is the command of that name."""
 
+    writes = 0  # to any keyspace in the process, as a sign that work is going on
+
     def __init__(self) -> None:
         self.now = 0  # in milliseconds; it stands still during a script
         self.values: dict[str, Any] = {}

@@ -95,6 +95,7 @@ class Server:
         except ValueError:
             raise Refusal("ERR value is not an integer or out of range") from None
         if name in _WRITES:
+            Keyspace.writes += 1
             for key in words if name == "DEL" else words[:1]:
                 if key in self._versions:
                     self._versions[key] += 1

@@ -17,11 +17,14 @@ from unittest import mock
 from .. import clock, options
 from ..leases.space import LockSpace
 from ..options import Duration
+from .keyspace import Keyspace
 
 # A test that waits for the library, and does not move the clock, would hang. So after this many
 # ticks of real time with no `advance`, each further tick moves it.
 TICK, STILL_FOR_TICKS = 0.02, 50
-MOST_PASSES = 1000  # of an event loop that never says that it has nothing to do
+# A task may spin on `sleep(0)`, and uvloop does not show whether it has anything to do. So a loop
+# also counts as quiet after this many passes with no write to a store.
+MOST_IDLE_PASSES = 1000
 THREAD_PATIENCE = 1.0
 _ROUNDING = 1e-7
 
@@ -69,8 +72,9 @@ class Clock:
         self._lock = threading.RLock()
         self._loops: list[asyncio.AbstractEventLoop] = []
         self._in_threads: set[asyncio.Future[Any]] = set()
-        self._advancing = self._idle_ticks = 0
-        self._ticked_at = 0.0
+        self._advancing, self._idle_ticks = False, 0
+        self._followers: list[_Timer] = []  # of the calls of `advance` that wait for another
+        self._ticked_at = self._remainder = 0.0
         self._undo: ExitStack | None = None  # while it is in use
 
     @property
@@ -80,21 +84,30 @@ class Clock:
 
     async def advance(self, seconds: Duration) -> None:
         """Move through each thing that comes due in that time, and let what it sets off run."""
-        target = self._now + options.seconds("seconds", seconds, zero_ok=True)
+        seconds = options.seconds("seconds", seconds, zero_ok=True)
         if self._undo is None:
             raise RuntimeError("this clock's `in_memory` block has ended")
         self._join(asyncio.get_running_loop())
-        self._advancing += 1
+        # The store counts whole milliseconds, so what is left of one is kept for the next call.
+        exact = self._now + seconds + self._remainder
+        target = round(exact, 3)
+        self._remainder = exact - target
+        while self._advancing:  # another call is moving the clock, and may take us all the way
+            if self._now >= target:
+                return
+            woken = asyncio.Event()
+            self._followers.append(self._call_later(target - self._now, woken.set))
+            await woken.wait()
+        self._advancing = True
         try:
             await self._settle()
-            self._target = max(self._target, target)
+            self._target = target
             while self._fire_next(target):
                 await self._settle()
         finally:
-            self._advancing -= 1
-            self._idle_ticks = 0
-            if not self._advancing:
-                self._target = self._now
+            self._advancing, self._idle_ticks, self._target = False, 0, self._now
+            while self._followers:
+                self._followers.pop().fire_in(0)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -110,8 +123,7 @@ class Clock:
             monotonic=lambda: self._now,
             time=lambda: self._epoch + self.elapsed,
             call_later=self._call_later,
-            # Half, so that a few heartbeats and polls still come before the end.
-            lull=lambda: max(self._target - self._now, 0) / 2,
+            lull=lambda: max(self._target - self._now, 0),
             grain=0.0,
         )
 
@@ -205,8 +217,9 @@ class Clock:
 async def _run_dry() -> bool:
     """Let the running loop do all that it can now. Returns whether there was anything."""
     loop = asyncio.get_running_loop()
-    for passes in range(MOST_PASSES):
-        if not getattr(loop, "_ready", True):  # uvloop does not show its queue
-            return passes > 0
+    was_busy, idle_passes, writes = False, 0, Keyspace.writes
+    while getattr(loop, "_ready", True) and idle_passes < MOST_IDLE_PASSES:
         await asyncio.sleep(0)
-    return False
+        was_busy |= hasattr(loop, "_ready") or Keyspace.writes != writes
+        idle_passes, writes = idle_passes + 1 if Keyspace.writes == writes else 0, Keyspace.writes
+    return was_busy

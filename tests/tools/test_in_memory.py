@@ -115,6 +115,35 @@ async def test_max_wait_ends_on_time(locks, clock, serving):
         assert (await locks.inspect("k")).waiting == 0
 
 
+async def test_one_advance_drains_a_long_line_in_order(locks, clock, serving):
+    runs = []
+
+    async def job(n: int):
+        runs.append((n, clock.elapsed))
+
+    await locks.acquire("k", ttl=10)
+    async with serving(job, locks.without_overlapping("k", shared=True)) as send:
+        for n in range(300):
+            await send(n)
+        await clock.advance(10)
+        assert runs == [(n, 10) for n in range(300)]
+
+
+async def test_calls_of_advance_that_overlap_share_the_time(locks, clock):
+    starts = []
+
+    async def call():
+        async with locks.rate_limit("api", limit=1, per=10):
+            starts.append(clock.elapsed)
+
+    async def advance(seconds):
+        await clock.advance(seconds)
+        return clock.elapsed
+
+    outcomes = await asyncio.gather(*map(advance, (25, 5, 100)), *(call() for _ in range(5)))
+    assert starts == [0, 10, 20, 30, 40] and outcomes[:3] == [25, 5, 100]
+
+
 async def test_a_pause_ends_on_time(locks, clock, serving):
     runs = []
 
