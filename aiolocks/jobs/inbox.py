@@ -7,7 +7,7 @@ from functools import partial
 from .. import clock
 from ..leases.loop_state import LoopState
 from ..store.replies import Call
-from ..store.store import Answer
+from ..store.store import Answer, ms
 from ..timer import Timer
 
 POLL_EVERY = 1.0
@@ -49,6 +49,11 @@ class Inbox:
     @property
     def has_room(self) -> bool:
         return not self._saturated and len(self._calls) < ROOM
+
+    @property
+    def longest_wait(self) -> float:
+        """Of a call that is here, of which there has to be one."""
+        return clock.monotonic() - next(iter(self._calls.values()))[1]
 
     @property
     def queue_is_overdue(self) -> bool:
@@ -99,9 +104,10 @@ class Inbox:
             return
         if shard is None:
             self._behind = False
+        lull = ms(clock.lull())
         for each in self._store.layout.all_shards if shard is None else (shard,):
             for queue in self.queues:
-                self._polling = self._store.take(each, queue, TAKE_AT_ONCE)
+                self._polling = self._store.take(each, queue, TAKE_AT_ONCE, lull)
                 self._polling.add_done_callback(self._taken)
 
     def receive(self, call: Call) -> None:
@@ -146,8 +152,7 @@ class Inbox:
 
     def _check_progress(self) -> None:
         if self._calls and not self._saturated:
-            waited = clock.monotonic() - next(iter(self._calls.values()))[1]
-            if waited < SHARE_AFTER:
+            if (waited := self.longest_wait) < SHARE_AFTER:
                 self._share_timer.fire_within(SHARE_AFTER - waited)
             else:
                 # We keep them too: if every worker is full, the first free slot should get them.

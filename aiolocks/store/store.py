@@ -222,8 +222,8 @@ class Store:
     def read_message(self, shard: str, message_id: str) -> Answer[bytes | Literal[False]]:
         return self._submit(("calls.read", shard, message_id))
 
-    def take(self, shard: str, queue: str, most: int) -> Answer[float | None]:
-        return self._submit(("calls.take", shard, queue, most), replies.seconds)
+    def take(self, shard: str, queue: str, most: int, lull: int = 0) -> Answer[float | None]:
+        return self._submit(("calls.take", shard, queue, most, lull), replies.seconds)
 
     def share(self, shard: str, queue: str, message_id: str) -> Answer[bool]:
         return self._submit(("calls.share", shard, queue, message_id))

@@ -15,6 +15,7 @@ import pytest
 from aiolocks import LockBusy, LockLost, Locks, RetryAfter
 from aiolocks import clock as library_clock
 from aiolocks.testing import capture, in_memory
+from aiolocks.testing.keyspace import Keyspace
 
 from ..helpers import cancel, keep, names, take
 
@@ -100,6 +101,20 @@ async def test_one_advance_plays_each_window_in_order(locks, clock, serving):
     assert runs == [(n, n // 2 * DAY) for n in range(7)]
 
 
+async def test_one_advance_drains_a_long_line_in_order(locks, clock, serving):
+    runs = []
+
+    async def job(n: int):
+        runs.append((n, clock.elapsed))
+
+    await locks.acquire("k", ttl=10)
+    async with serving(job, locks.without_overlapping("k", shared=True)) as send:
+        for n in range(300):
+            await send(n)
+        await clock.advance(10)
+        assert runs == [(n, 10) for n in range(300)]
+
+
 async def test_max_wait_ends_on_time(locks, clock, serving):
     async def job():
         pytest.fail("the lock was never free")
@@ -115,18 +130,18 @@ async def test_max_wait_ends_on_time(locks, clock, serving):
         assert (await locks.inspect("k")).waiting == 0
 
 
-async def test_one_advance_drains_a_long_line_in_order(locks, clock, serving):
-    runs = []
+async def test_an_ordered_job_that_is_away_for_a_day_is_not_called_all_day(locks, clock, serving):
+    runs, before = [], Keyspace.writes
 
-    async def job(n: int):
-        runs.append((n, clock.elapsed))
+    async def job():
+        runs.append(clock.elapsed)
+        if len(runs) == 1:
+            raise RetryAfter(DAY)
 
-    await locks.acquire("k", ttl=10)
-    async with serving(job, locks.without_overlapping("k", shared=True)) as send:
-        for n in range(300):
-            await send(n)
-        await clock.advance(10)
-        assert runs == [(n, 10) for n in range(300)]
+    async with serving(job, locks.without_overlapping(ordered=True)) as send:
+        await send()
+        await clock.advance(2 * DAY)
+    assert runs == [0, DAY] and Keyspace.writes - before < 1000
 
 
 async def test_calls_of_advance_that_overlap_share_the_time(locks, clock):
@@ -194,15 +209,13 @@ async def test_a_day_with_fifty_blocked_jobs_takes_few_pickups(locks, clock, ser
 
 
 async def test_a_day_with_fifty_waiters_takes_few_heartbeats(locks, clock):
-    server, order = locks._space.servers._primary.settings["server"], []
+    before, order = Keyspace.writes, []
     holder = asyncio.create_task(keep(locks, "k", ttl=1))
     waiters = [
         asyncio.create_task(take(locks, "k", lambda n=n: order.append(n))) for n in range(50)
     ]
-    writes = []
-    server.on_write.append(lambda: writes.append(1))
     await clock.advance(DAY)
-    assert len(writes) < 50 * 200 and not holder.done()
+    assert Keyspace.writes - before < 50 * 200 and not holder.done()
     snapshot = await locks.inspect("k")
     assert snapshot.waiting == 50 and snapshot.holders[0].age == pytest.approx(DAY, abs=0.01)
     await cancel(holder)

@@ -81,7 +81,7 @@ class Waker:
             else:
                 return
         if inbox:  # jobs without locks end without telling us
-            self._timer.fire_within(SLOT_CHECK + clock.lull())
+            self._timer.fire_within(SLOT_CHECK + min(clock.lull(), inbox.longest_wait))
 
     async def close(self) -> None:
         self.stop()

@@ -39,7 +39,7 @@ function calls.delete_message(shard, id, queue)
 end
 
 -- Puts the message in the reply. Returns false if it has to stay where it is for now.
-local function hand_over(shard, queue, id)
+local function hand_over(shard, queue, id, lull)
   if reply_bytes > REPLY_BYTES then
     return false
   end
@@ -54,7 +54,7 @@ local function hand_over(shard, queue, id)
     write('ZREM', due_calls, id)
     return true
   end
-  write('ZADD', due_calls, NOW + calls.RETAKE_MS, id)
+  write('ZADD', due_calls, NOW + calls.RETAKE_MS + (lull or 0), id)
   reply_bytes = reply_bytes + #body
   bodies[#bodies + 1] = body
   notices.tell_caller({ 'call', queue, shard, id, key, waiter_id, job_id, #bodies })
@@ -91,11 +91,12 @@ function calls.hang_up(lock, waiter)
   end
 end
 
--- Hands over up to `most` due calls. Returns the ms until the next, or false.
-function calls.take(shard, queue, most)
+-- Hands over up to `most` due calls, and offers them again `lull` ms later than usual (clock.py).
+-- Returns the ms until the next, or false.
+function calls.take(shard, queue, most, lull)
   local due_calls = shard .. 'calls:' .. queue
   for _, id in ipairs(redis.call('ZRANGEBYSCORE', due_calls, '-inf', NOW, 'LIMIT', 0, most)) do
-    hand_over(shard, queue, id)
+    hand_over(shard, queue, id, lull)
   end
   local due = redis.call('ZRANGE', due_calls, 0, 0, 'WITHSCORES')[2]
   return due ~= nil and math.max(due - NOW, 0)
