@@ -56,6 +56,9 @@ class Queue:
     async def skip_empty_polls(self):
         later = (f"({clock.time() * 1000:.0f}", "inf", "WITHSCORES", "LIMIT", "0", "1")
         do = self._node.server.do
+        due = do("ZRANGEBYSCORE", NAME, "-inf", later[0][1:])
+        if not all(do("EXISTS", MARKERS.replace("*", job_id)) for job_id in due):
+            return
         times = [float(e) / 1000 - clock.time() for e in do("ZRANGEBYSCORE", NAME, *later)[1:]]
         times += [do("PTTL", marker) / 1000 for marker in do("KEYS", MARKERS)]
         self._lulled.append(over := asyncio.Event())
