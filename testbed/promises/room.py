@@ -167,9 +167,9 @@ class Room:
             for r in log.runs
             if r.ended == "retry after"
         ]
-        spans += [
-            (run.stop, run.stop + log.call.delay) for run in log.runs
-        ]  # a retry keeps its delay
+        # On Taskiq a retry has the delay of its dispatch. A try may also end before its body.
+        ends = [run.stop for run in log.runs] + [e["at"] + log.call.stall for e in log.said("lost")]
+        spans += [(end, end + log.call.delay) for end in ends if log.call.delay]
         return Spans(spans + self._gives_way[log])
 
     @cached_property

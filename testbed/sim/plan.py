@@ -69,7 +69,7 @@ class _Generator(Random):
     def __init__(self, seed):
         super().__init__(seed)
         self.number, self.framework = seed, framework_of(seed)
-        self.calls = self.pick(3, 6, 12, 12, 25, 25, 25, 50, 50, 100)
+        self.calls = self.pick(3, 10, 25, 25, 50, 50, 50, 100, 100, 150)
         self.span = self.pick(0.05, 1, 3, 3, 8, 8, 15)
         self.body = min(self.pick(0.002, 0.06, 0.06, 0.3, 1, 3), 25 / self.calls)
         self.records = self.pick(1, 2, 3, 3, 6, 8)
@@ -80,6 +80,7 @@ class _Generator(Random):
         self.whats = self.some("lock", "lock", "rate", "rate", "unique", "debounce") or ["lock"]
         self.features = self.some(
             *("ordered", "max_wait", "skip", "backoff", "ttl", "max_hold", "limits", "cost"),
+            "many keys",
             *("blocks", "direct", "wrapped", "delay", "cancel", "retry", "retry after", "fail"),
         )
 
@@ -99,6 +100,8 @@ class _Generator(Random):
     def plan(self):
         kinds = [self.job(f"job{n}") for n in range(self.pick(1, 1, 2, 3))]
         kinds += [self.block(f"block{n}") for n in range(3) if self.now_and_then("blocks", 0.7)]
+        if self.now_and_then("many keys", 0.3):
+            kinds += self.many_keys()
         versions = [{kind.name: kind for kind in kinds}]
         workers = tuple(f"worker{n}" for n in range(self.pick(1, 1, 2, 2, 3)))
         clients = tuple(f"client{n}" for n in range(self.pick(1, 2, 2)))
@@ -141,9 +144,16 @@ class _Generator(Random):
             rule, form = Rule("lock", ("acct:{a}",), ttl=self.pick(1, 3)), "lease"
         else:
             rule, form = replace(self.lock(), order_timeout=None), "block"
-            if self.random() < 0.35:
-                rule = replace(rule, keys=tuple(f"acct:{n}" for n in range(max(self.records, 2))))
         return Kind(name, (replace(rule, shared=True, on_busy="defer", max_wait=wait),), form)
+
+    def many_keys(self):
+        """A block that takes every record, and one that takes any one of them."""
+        self.records = self.pick(3, 6, 12)
+        terms = {"shared": True, "ttl": self.pick(None, 0.3, 1)}
+        every = Rule("lock", tuple(f"acct:{n}" for n in range(self.records)), **terms)
+        every = replace(every, max_wait=self.pick(None, None, 0, 2))
+        one = Rule("lock", ("acct:{a}",), **terms)
+        return [Kind("every", (every,), "block"), *[Kind("one", (one,), "block")] * 4]
 
     def when_busy(self, may_skip=True):
         return {
@@ -219,7 +229,7 @@ class _Generator(Random):
 
     def troubles(self, versions, workers, clients):
         allowed = self.some(*TROUBLES) or TROUBLES
-        for _ in range(self.pick(0, 0, 1, 1, 2, 2, 3, 5)):
+        for _ in range(self.pick(0, 0, 1, 2, 2, 3, 4, 6)):
             kind, target = self.pick(*allowed), self.pick(*workers, *clients)
             at = round(START + self.uniform(0, self.span + min(self.calls * self.body, 5)), 4)
             seconds = self.around(self.pick(0.3, 1, min(self.ttl, 5)))
@@ -230,9 +240,9 @@ class _Generator(Random):
                     at=self.pick(at, START), seconds=self.around(8), amount=delay
                 )
             elif kind == "lost reply" or (kind in ("kill", "freeze") and self.random() < 0.6):
-                for _ in range(self.pick(1, 3, 6) if kind == "lost reply" else 1):
+                for _ in range(self.pick(1, 1, 3, 6)):
                     operation = self.operation(versions[0], target in clients)
-                    moment = {"at": self.pick(at, START), "passes": self.pick(0, 0, 1, 3, 5)}
+                    moment = {"at": self.pick(at, START), "passes": self.pick(0, 0, 1, 3, 6)}
                     yield trouble._replace(operation=operation, **moment)
             elif kind == "broker cut" and self.framework == "taskiq":
                 yield trouble._replace(target=self.pick(target, None))
@@ -260,11 +270,13 @@ class _Generator(Random):
 
     def changed(self, kinds):
         kind = self.pick(*(each for each in kinds.values() if each.form == "job"))
-        rule = self.pick(*kind.rules)
+        rule = self.pick(*kind.rules, *(each for each in kind.rules if each.per))
         changes = [None, replace(rule, keys=tuple(f"new{key}" for key in rule.keys))]
         if rule.what in ("lock", "rate") and not rule.order_timeout:
             lower = max(rule.limit // 2, 3 if rule.per and "cost" in self.features else 1)
-            changes += [replace(rule, limit=n) for n in (rule.limit * 25, rule.limit + 1, lower)]
+            changes += [
+                replace(rule, limit=n) for n in (min(rule.limit * 25, 500), rule.limit + 1, lower)
+            ]
         if rule.what == "rate":
             changes.append(replace(rule, per=max(rule.per / 60, 0.05)))
         change = self.pick(*changes)

@@ -41,7 +41,7 @@ class Troubles:
             self.active, self.ended_at = self.active - 1, self.world.now
 
     def _play(self, trouble, host):
-        if host is None or host.loop.state != "dead":
+        if host is None or host.loop.state == "running" or trouble.kind == "lost reply":
             yield from getattr(self, trouble.kind.replace(" ", "_"))(trouble, host)
 
     def _record(self, kind, began, host=None, **details):
