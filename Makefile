@@ -12,7 +12,7 @@ TASKIQ := .envs/taskiq/bin/python
 BOTH := .envs/both/bin/python
 PYTEST := -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-arq test-taskiq test-all services matrix lint chaos bench server clean
+.PHONY: demo test test-arq test-taskiq test-all services matrix lint sim chaos bench server clean
 
 demo: .envs/arq/ready .envs/taskiq/ready server
 	@$(ARQ) -m testbed.demo $(ARQ) $(TASKIQ)
@@ -39,6 +39,10 @@ lint: .envs/both/ready
 	$(BOTH) -m ruff format --check .
 	$(BOTH) -m mypy
 	$(BOTH) -m testbed.lint_lua
+
+sim: .envs/arq/ready .envs/taskiq/ready
+	@$(ARQ) -m testbed.sim $(ARQ) $(TASKIQ) $(if $(SEED),--seed $(SEED)) $(if $(SEEDS),--seeds $(SEEDS)) \
+		$(if $(PLANT),--plant "$(PLANT)")
 
 chaos: .envs/arq/ready .envs/taskiq/ready server
 	$(ARQ) -m testbed.chaos arq --seconds $(CHAOS_SECONDS) $(if $(SEED),--seed $(SEED))
