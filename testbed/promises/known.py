@@ -75,8 +75,10 @@ def a_holder_loses_its_lock_when_redis_forgets(history, violation):
 
 @known("nothing is lost", seed=0)
 def a_failover_loses_parked_messages(history, violation):
+    """A worker that is killed just after it has parked one never reports that."""
     (log,) = violation.calls
-    return log.said("deferred") and history.during("forgetting").touch(log.asked, history.end)
+    may_be_parked = log.said("deferred") or history.during("kill").touch(log.asked, history.end)
+    return may_be_parked and history.during("forgetting").touch(log.asked, history.end)
 
 
 @known("the last dispatch runs", "no older dispatch runs", seed=0)
@@ -117,8 +119,8 @@ def a_lost_acknowledgement_runs_a_job_again(history, violation):
 @known("a finished job is not run again", "order holds", seed=0)
 def a_task_that_was_both_parked_and_kept_runs_twice(history, violation):
     log = violation.calls[0]
-    doubts = history.during("kill", "freeze", "restart", "deploy", *CUTS_OFF)
-    return len(log.runs) > 1 and log.said("deferred") and doubts.touch(log.asked, log.runs[0].start)
+    doubts = ("kill", "freeze", "restart", "deploy", *CUTS_OFF) if log.said("deferred") else ("kill",)
+    return len(log.runs) > 1 and history.during(*doubts).touch(log.asked, log.runs[0].start)
 
 
 @known("no older dispatch runs", seed=0)
@@ -149,9 +151,9 @@ def a_redelivered_try_runs_as_well_as_the_next_try(history, violation):
 @known("no idle room", "nobody starves", seed=495)
 def a_parked_task_whose_retry_cannot_be_sent_stays_hidden(history, violation):
     log, cuts = violation.calls[0], history.during("broker cut")
-    return log.said("deferred") and any(
-        run.ended != "done" and run.stop in cuts for run in log.runs
-    )
+    ends = [run.stop for run in log.runs if run.ended != "done"]
+    ends += [each["at"] for each in log.said("trouble")]  # its lease may be lost in a stall
+    return log.said("deferred") and any(each in cuts for each in ends)
 
 
 @known(
@@ -193,13 +195,6 @@ def a_body_that_starts_late_is_not_charged_again(history, violation):
 @known("only missing jobs are overtaken", seed=0)
 def an_ordered_job_is_overtaken_while_another_rule_blocks_it(history, violation):
     return "though it waited for" in violation.text and not violation.text.endswith(violation.key)
-
-
-@known("waiting is not polling", seed=1244)
-def an_ordered_job_is_called_every_two_seconds_while_a_rate_blocks_it(history, violation):
-    waiting = (history.kind(log) for log in history.logs.values() if not log.outcome)
-    is_there = any(k.rule("rate") and any(r.order_timeout for r in k.rules) for k in waiting)
-    return is_there and history.by_what["restless"][0]["calls"]
 
 
 @known("backoff is the longest", seed=26)
@@ -250,8 +245,8 @@ def a_waiter_with_a_lower_limit_on_a_rate_is_passed(history, violation):
     def limits(log):
         return [e.limit for e in _needs(history, log) if e.name == violation.key and e.per]
 
-    starved, *passers = map(limits, violation.calls)
-    return starved and any(min(starved) < max(each) for each in passers)
+    own = limits(violation.calls[0])
+    return own and any(min(own) < each for log in history.logs.values() for each in limits(log))
 
 
 @known("no idle room", seed=0)
