@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 from importlib import import_module
-from random import Random
+from zlib import crc32
 
 from aiolocks import Locks
 from aiolocks.locks import space_of
@@ -31,8 +31,6 @@ class Host:
         self.run, self.role, self.name, self.version = run, role, f"{role}.{number}", version
         self.is_worker = role in run.plan.workers
         self.loop = Loop(run.world, self._on_error)
-        chance, longest = Random(f"{run.plan.seed} {self.name}"), run.plan.latency
-        self.latency = lambda: longest * (0.5 + chance.random() / 2)
         self.route = Route(run.redis, run.world.later, self.latency)
         self.locks = Locks(self.route.client(), ttl=run.plan.application.ttl)
         space_of(self.locks).layout = SameShards("aiolocks")
@@ -45,6 +43,12 @@ class Host:
         if self.is_worker:
             self.record("ready")
             self.loop.spawn(self._work())
+
+    def latency(self, sender=""):
+        """A hash, not a draw: versions of asyncio order the sends of one instant differently."""
+        plan, now = self.run.plan, self.run.world.now
+        share = crc32(f"{plan.seed} {self.name} {sender} {now}".encode()) / 2**32
+        return plan.latency * (1 + share) / 2
 
     def record(self, what, **fields):
         if self.loop.state != "dead":

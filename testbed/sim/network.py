@@ -42,9 +42,9 @@ class Node:
 
 
 class Route:
-    """It has the controls of `testbed.proxy.Proxy`. `latency()` is the time of one way."""
+    """It has the controls of `testbed.proxy.Proxy`. `latency(sender)` is the time of one way."""
 
-    def __init__(self, node, later, latency=lambda: 0.0001):
+    def __init__(self, node, later, latency=lambda _: 0.0001):
         self.node, self.later, self.latency = node, later, latency
         self.delay = 0.0  # added to every reply
         self.down = False  # new connections are refused
@@ -94,8 +94,8 @@ class RoutedConnection(Connection):
     async def connect(self):
         if self.session is not None:
             return
-        route = self._route
-        await asyncio.sleep(2 * route.latency())
+        route, self._sender = self._route, asyncio.current_task().get_coro().__qualname__
+        await asyncio.sleep(2 * route.latency(self._sender))
         if route.down or not route.node.is_up:
             raise RedisConnectionError(f"Error 111 connecting to {self.host}. Connection refused.")
         await super().connect()
@@ -145,7 +145,7 @@ class RoutedConnection(Connection):
 
     def _travel(self, way, delay, *call):
         """Nothing passes what was sent before it."""
-        now = clock.monotonic()
-        arrival = max(now + self._route.latency() + delay, self._last_arrival[way] + 1e-6)
+        now, latency = clock.monotonic(), self._route.latency(self._sender)
+        arrival = max(now + latency + delay, self._last_arrival[way] + 1e-6)
         self._last_arrival[way] = arrival
         self._route.later(arrival - now, *call)
