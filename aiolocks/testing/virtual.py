@@ -26,6 +26,7 @@ TICK, STILL_FOR_TICKS = 0.02, 50
 # also counts as quiet after this many passes with no write to a store.
 MOST_IDLE_PASSES = 1000
 THREAD_PATIENCE = 1.0
+LONGEST_MOMENT = 60.0  # in real seconds
 _ROUNDING = 1e-7
 
 
@@ -218,7 +219,13 @@ async def _run_dry() -> bool:
     """Let the running loop do all that it can now. Returns whether there was anything."""
     loop = asyncio.get_running_loop()
     was_busy, idle_passes, writes = False, 0, Keyspace.writes
+    give_up_at = time.monotonic() + LONGEST_MOMENT
     while getattr(loop, "_ready", True) and idle_passes < MOST_IDLE_PASSES:
+        if time.monotonic() > give_up_at:
+            raise RuntimeError(
+                f"the clock cannot move: for {LONGEST_MOMENT:g} s some task has used locks in a"
+                " loop that never waits for anything"
+            )
         await asyncio.sleep(0)
         was_busy |= hasattr(loop, "_ready") or Keyspace.writes != writes
         idle_passes, writes = idle_passes + 1 if Keyspace.writes == writes else 0, Keyspace.writes

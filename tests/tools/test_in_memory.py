@@ -159,6 +159,18 @@ async def test_calls_of_advance_that_overlap_share_the_time(locks, clock):
     assert starts == [0, 10, 20, 30, 40] and outcomes[:3] == [25, 5, 100]
 
 
+async def test_advance_gives_up_on_a_loop_that_never_waits(locks, clock, monkeypatch):
+    async def spin():
+        while True:
+            await take(locks, "k")
+
+    monkeypatch.setattr("aiolocks.testing.virtual.LONGEST_MOMENT", 0.05)
+    spinning = asyncio.create_task(spin())
+    with pytest.raises(RuntimeError, match="never waits"):
+        await clock.advance(1)
+    await cancel(spinning)
+
+
 async def test_a_pause_ends_on_time(locks, clock, serving):
     runs = []
 
