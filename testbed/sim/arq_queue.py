@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 from contextlib import suppress
+from functools import partial
 
 from arq.worker import Worker
 
@@ -18,6 +19,7 @@ NAME, MARKERS = "arq:queue", "arq:in-progress:*"
 class Queue:
     def __init__(self, run):
         self._run, self._node, self._workers = run, Node("queue"), {}
+        self._routes = {}
         self._lulled = []  # what wakes each worker that has put off its next poll
         self._node.server.on_write.append(self.end_lull)
 
@@ -26,7 +28,7 @@ class Queue:
         return not self._node.server.do("ZCARD", NAME)
 
     def app(self, host):
-        route = Route(self._node, self._run.world.later, host.latency)
+        route = self._routes[host] = Route(self._node, self._run.world.later, host.latency)
         plan = self._run.plan
         return App(route, host.locks, slots=plan.slots, poll_delay=plan.poll_delay)
 
@@ -45,6 +47,13 @@ class Queue:
             elsewhere = {job for each in self._workers.values() for job in each.job_tasks}
             ids = [each for each in marked if each not in elsewhere]
             self._run.record("hidden", ids=ids, seconds=worker.in_progress_timeout_s + 1)
+
+    def record_when_stored(self, host, job_id, result):
+        """A result may reach the server after its worker has been killed."""
+        outcome = pickle.loads(result)
+        error = {} if outcome["s"] else describe(outcome["r"])
+        record = partial(self._run.record, "ended", host.name, id=job_id, **error)
+        self._routes[host].traps.append((result.decode("latin-1"), lambda _: record()))
 
     def parked_only_in(self, keyspace):
         return []
@@ -78,14 +87,10 @@ class _Worker(Worker):
             await self._queue.skip_empty_polls()
 
     async def finish_job(self, job_id, finish, result, *rest):
-        await super().finish_job(job_id, finish, result, *rest)
         if finish:
-            self._record(job_id, result)
+            self._queue.record_when_stored(self._host, job_id, result)
+        await super().finish_job(job_id, finish, result, *rest)
 
     async def finish_failed_job(self, job_id, result):
+        self._queue.record_when_stored(self._host, job_id, result)
         await super().finish_failed_job(job_id, result)
-        self._record(job_id, result)
-
-    def _record(self, job_id, result):
-        result = pickle.loads(result)
-        self._host.record("ended", id=job_id, **({} if result["s"] else describe(result["r"])))
