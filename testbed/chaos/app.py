@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import logging
 import os
 import pickle
 import random
@@ -50,6 +51,13 @@ def build(env):
     def record(what, process=env.get("CHAOS_PROCESS"), **fields):
         line = json.dumps({"what": what, "at": time.monotonic(), "process": process, **fields})
         os.write(history, f"{line}\n".encode())
+
+    def note_warning(entry):
+        if entry.levelno >= logging.WARNING and entry.module == "trouble":
+            record("warned", text=entry.getMessage())
+        return True
+
+    logging.getLogger("aiolocks").addFilter(note_warning)
 
     @app.job()
     async def nudge():

@@ -39,20 +39,21 @@ def account(history, violation, most=MOST_LINES):
         return abs(record["at"] - violation.at) / (1000 if is_main else 1)
 
     shown = {id(each) for each in sorted(events, key=distance)[:most]}
-    lines += [_line(each) for each in history.records if id(each) in shown]
+    with_fences = violation.promise == "fences rise"
+    lines += [_line(each, with_fences) for each in history.records if id(each) in shown]
     if len(events) > most:
         lines.append(f"  and {len(events) - most} more records")
     return "\n".join(lines)
 
 
-def _line(record):
+def _line(record, with_fences):
     details = {k: v for k, v in record.items() if v not in (None, "", False, {}) and k != "wall"}
     at, what = details.pop("at", 0), details.pop("what")
     who, job = details.pop("process", "everybody"), details.pop("id", "")
     if what == "ask":
         call = details.pop("call")
         details = {k: v for k, v in call.items() if (v or k in "ab") and k != "id"}
-    for dull in ("run", "fences", "fence"):
+    for dull in ("run",) if with_fences else ("run", "fences", "fence"):
         details.pop(dull, None)
     text = " ".join(
         f"{name}={value:g}" if type(value) is float else f"{name}={value}"

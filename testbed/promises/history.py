@@ -9,7 +9,8 @@ A record is a dict with `what`, `at` and `process`. program.py writes most. Whoe
   forgotten (ids)                       these were parked in a Redis that had no persistence
   trouble (kind, began)                 it is over at `at`, and hit `process` or else everybody
   restless                              the run was ended, as its processes never came to rest
-  left (key), error (text)              what stayed in Redis, and what nobody handled
+  left (key)                            what stayed in Redis, or in `process`
+  warned (text), error (text)           a trouble that the library logged, and what nobody handled
 """
 
 from collections import defaultdict

@@ -40,9 +40,24 @@ def errors_have_causes(history):
         yield Violation("errors have causes", record["at"], record["text"])
 
 
+def trouble_is_logged(history):
+    for record in history.by_what["ended"] + history.by_what["refused"]:
+        warnings = (e for e in history.by_what["warned"] if e["process"] == record["process"])
+        if record.get("error") != "LockUnavailable":
+            continue
+        # A server that answers, but too late for a lease, is not unreachable.
+        is_slow = record["at"] in history.during(
+            "slow", "freeze", process=record["process"], after=1
+        )
+        if not (is_slow or any(each["at"] <= record["at"] for each in warnings)):
+            log = history.logs[record["id"]]
+            text = f"Redis failed {log}, and its process had logged no trouble"
+            yield Violation("trouble is never silent", record["at"], text, (log,))
+
+
 def nothing_piles_up(history):
     for record in history.by_what["left"]:
-        text = f"{record['key']} was left in Redis"
+        text = f"{record['key']} was left in {record['process'] or 'Redis'}"
         yield Violation("nothing piles up", record["at"], text, (), record["key"])
 
 
@@ -202,7 +217,8 @@ def the_last_dispatch_runs(history):
                     yield Violation("the last dispatch runs", log.over, text, pair, name)
 
 
-CHECKS = (every_call_ends, errors_have_causes, nothing_piles_up, finished_jobs_stay_so)
+CHECKS = (every_call_ends, errors_have_causes, trouble_is_logged)
+CHECKS += (nothing_piles_up, finished_jobs_stay_so)
 CHECKS += (duplicates_are_dropped, only_duplicates_are_dropped)
 CHECKS += (order_holds, only_missing_jobs_are_overtaken)
 CHECKS += (only_the_last_dispatch_runs, the_last_dispatch_runs)

@@ -117,13 +117,14 @@ def backoff_bounds_absence(history, room):
 
 
 def waits_end(history, room):
-    """A block's `wait` bounds all of its acquisition, and a lone rule's `max_wait` a job's."""
+    """A block's `wait` bounds all of its acquisition, and the sum of its `max_wait`s a job's."""
     for wait in room.waits:
         log, kind = wait.log, history.kind(wait.log)
-        limits = [0 if rule.on_busy == "skip" else rule.max_wait for rule in kind.rules]
-        if len(limits) != 1 or limits[0] is None or not wait.names or len(log.versions) > 1:
+        rules = [rule for rule in kind.rules if rule.what != "unique"]
+        limits = [0 if rule.on_busy == "skip" else rule.max_wait for rule in rules]
+        if not limits or None in limits or not wait.names or len(log.versions) > 1:
             continue
-        due = wait.began + limits[0] + 1.5 * PROMPTLY + 2 * history.lag
+        due = wait.began + sum(limits) + 1.5 * PROMPTLY + 2 * history.lag
         if log.is_job:
             excuses = history.troubled | room.no_slot | room.absences(log)
             is_excused = excuses.touch(wait.in_line, wait.until)
@@ -140,12 +141,12 @@ def waits_end(history, room):
             due += FAILS_WITHIN * cut_off.touch(wait.began, wait.until)
             is_excused = history.during(*STOPS, "stall", process=log.process).touch(wait.began, due)
         if wait.until > due and not is_excused:
-            text = f"{log} waited for {wait.until - wait.began:.3f} s, and may for {limits[0]:g}"
+            text = f"{log} waited for {wait.until - wait.began:.3f} s, and may for {sum(limits):g}"
             yield Violation("a wait ends", due, text, (log,))
 
 
 def only_busy_keys_refuse(history, room):
-    """A caller gives up only when the key itself has blocked it for as long as its rule allows."""
+    """A caller gives up only when a rule's own keys have blocked it for as long as it allows."""
     for wait in room.waits:
         log, outcome = wait.log, wait.log.outcome or {}
         gave_up = outcome.get("error") == "LockBusy" or outcome.get("reason") == "busy"
@@ -154,18 +155,21 @@ def only_busy_keys_refuse(history, room):
         if any(run.ended == "retry after" for run in log.runs):
             continue  # which `max_wait` bounds too
         name = outcome["key"]
-        needs = [e for v in log.versions for e in room.needs(log, v) if e.name == name]
-        rules = history.rules_of(log, name) or history.kind(log).rules
+        rules = history.rules_of(log, name)
+        names = sorted({name}.union(*(rule.names(log.call.kind, log.call) for rule in rules)))
+        needs = [e for v in log.versions for e in room.needs(log, v) if e.name in names]
+        rules = rules or history.kind(log).rules
         limits = [0 if rule.on_busy == "skip" else rule.max_wait for rule in rules]
         allowed = min(inf if each is None else each for each in limits)
         began = wait.began - history.lag
         blocked = 0
         for first, last in pairwise(
-            sorted({began, log.over, *room.changes([name], began, log.over)})
+            sorted({began, log.over, *room.changes(names, began, log.over)})
         ):
             moment = (first + last) / 2
             is_full = not all(room.fits(need, moment) for need in needs)
-            if is_full or name.startswith("debounce:") or room.others(wait, name, moment):
+            is_contended = any(room.others(wait, each, moment) for each in names)
+            if is_full or is_contended or name.startswith("debounce:"):
                 blocked += last - first
         if not blocked or blocked < allowed - 2 * history.lag:
             text = f"{log} gave up on {name}, which had blocked it for {blocked:.3f} s"

@@ -1,8 +1,11 @@
 """The promises about leases and rates."""
 
 from itertools import pairwise
+from math import inf
 
 from .history import CUTS_OFF, FORGETS, STOPS, Violation
+
+CLEAN_UP = 1  # a call that is cancelled has ended within this, also with Redis out of reach
 
 
 def one_holder(history):
@@ -53,7 +56,7 @@ def fences_rise(history):
 
 def holders_keep_their_locks(history):
     """Only `max_hold`, or trouble for half of the `ttl`, may cost a holder its lock."""
-    runs = {(name, fence): run for run in history.runs for name, fence in run.fences.items()}
+    runs = {held: run for run in reversed(history.runs) for held in run.fences.items()}
     for record in history.by_what["lost"]:
         at, name = record["at"], record["key"]
         if (run := runs.get((name, record["fence"]))) is None:
@@ -61,7 +64,10 @@ def holders_keep_their_locks(history):
         rules = history.rules_of(run.log, name)
         ttl = min(rule.ttl or history.application.ttl for rule in rules)
         if record["reason"] == "max_hold":
-            is_excused = any(rule.max_hold for rule in rules)
+            longest = min(rule.max_hold or inf for rule in rules)
+            is_excused = at > run.start + longest - history.lag
+            # It counts from the grant, which a trouble or a stall may have left well behind.
+            is_excused |= longest < inf and history.troubled.touch(run.start - longest, run.start)
         elif history.kind(run.log).form == "lease":
             is_excused = history.during(*CUTS_OFF, *STOPS).touch(run.start - ttl, at)
         else:
@@ -79,7 +85,8 @@ def holders_are_stopped(history):
     for run in history.runs:
         if history.kind(run.log).form == "lease":
             continue
-        deadlines = [losses[each] for each in run.fences.items() if each in losses]
+        # A server that forgets, with its clock behind, may give an earlier call's fence again.
+        deadlines = [losses[e] for e in run.fences.items() if losses.get(e, -inf) > run.log.asked]
         for name in run.fences:
             rules = history.rules_of(run.log, name)
             if all(each.max_hold for each in rules):
@@ -88,6 +95,34 @@ def holders_are_stopped(history):
         if due < run.stop and not history.during(*STOPS, process=run.process).touch(due, run.stop):
             text = f"{run.log} went on for {run.stop - due:.3f} s after its lease had ended"
             yield Violation("a holder is stopped", due, text, (run.log,))
+
+
+def losses_are_raised(history):
+    for log in history.logs.values():
+        if log.runs and log.runs[-1].lost and history.kind(log).form != "lease":
+            is_quiet = log.outcome and log.outcome["what"] == "ended" and "error" not in log.outcome
+            if is_quiet and all(run.lost or run.ended != "done" for run in log.runs):
+                text = f"{log} lost its lease, and ended with no error"
+                yield Violation("a holder is stopped", log.over, text, (log,))
+
+
+def cancellations_arrive(history):
+    for log in (each for each in history.logs.values() if each.call.cancel_after is not None):
+        due = log.asked + log.call.cancel_after
+        if history.during(*STOPS, process=log.process).touch(log.asked, log.over):
+            continue
+        is_quiet = log.outcome and "error" not in log.outcome
+        is_ignored = is_quiet or any(run.stop > due + history.lag for run in log.runs)
+        if log.over > due + (history.lag if is_ignored else CLEAN_UP):
+            text = f"{log} was cancelled, and {'went on' if is_ignored else 'was slow to end'}"
+            yield Violation("a cancellation arrives", due, text, (log,))
+
+
+def nobody_waits_for_itself(history):
+    for record in history.by_what["reentered"]:
+        log = history.logs[record["id"]]
+        text = f"{log} asked for {record['key']}, which it held, and got no LockReentry"
+        yield Violation("no self-deadlock", record["at"], text, (log,), record["key"])
 
 
 def rates_are_exact(history):
@@ -127,4 +162,5 @@ def pauses_hold(history):
 
 
 CHECKS = (one_holder, fences_rise, holders_keep_their_locks, holders_are_stopped)
+CHECKS += (losses_are_raised, cancellations_arrive, nobody_waits_for_itself)
 CHECKS += (rates_are_exact, pauses_hold)

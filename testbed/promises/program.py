@@ -7,7 +7,7 @@ from functools import partial, wraps
 from itertools import count
 from zlib import crc32
 
-from aiolocks import JobSkipped, LockError, RetryAfter, clock, current_lease
+from aiolocks import JobSkipped, LockError, LockReentry, RetryAfter, clock, current_lease
 from aiolocks.locks import space_of
 from aiolocks.store.store import Store
 
@@ -43,7 +43,7 @@ def describe(error):
 
 
 class _WatchedStore(Store):
-    """Records where room is kept, which no event tells. It explains failures, and excuses none."""
+    """Records where room is kept, which no event tells. No check reads it, only known.py."""
 
     def __init__(self, record, *arguments):
         super().__init__(*arguments)
@@ -124,6 +124,7 @@ class Program:
         run, ended = {"id": call.id, "run": next(self._serials)}, "stopped"
         self.record("start", **run, fences={unspelt(each.key): each.fence for each in leases})
         try:
+            await self._ask_again(call, leases)
             await asyncio.sleep(call.seconds)
             ended = mishap or "done"
         finally:
@@ -133,6 +134,18 @@ class Program:
         if mishap:
             errors = {"retry": self.app.retry(), "retry after": RetryAfter(call.pause)}
             raise (errors | {"flaky": Flaky(), "fail": Failed()})[mishap]
+
+    async def _ask_again(self, call, leases):
+        if self.kinds[call.kind].form == "lease":
+            return  # it belongs to no task
+        for key in (e.key for e in leases if not (e.lost or e.key.startswith("debounce:"))):
+            try:
+                await self.locks.acquire(key, ttl=0.001, wait=0)
+            except LockReentry:
+                continue
+            except LockError:
+                pass
+            self.record("reentered", id=call.id, key=unspelt(key))
 
     def _leases(self, call):
         whats = ("lock", "debounce") if call.way == "sent" else ("lock",)

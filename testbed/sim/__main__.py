@@ -25,14 +25,15 @@ def report(seed, told):
     """`told` has the promises that have had an account, or is None to give one of everything."""
     plan = draw(seed)
     verdict, lines, seen = judge(plan), [], set()
-    for violation, name in verdict.findings:
+    for finding in verdict.findings:
+        violation, name = finding.violation, finding.known
         if (violation.promise, name) in seen or (name and told is not None):
             continue
         seen.add((violation.promise, name))
-        known = f" (known: {name})" if name else ""
+        known = " with its keys renamed" * finding.plan.mirrored + f" (known: {name})" * bool(name)
         lines.append(f'seed {seed} on {plan.framework} breaks "{violation.promise}"{known}')
         if told is None or (violation.promise not in told and len(told) < MOST_ACCOUNTS):
-            _, history, violation = shrink(plan, violation, name)
+            violation, _, _, history = shrink(finding)
             lines += [f"  at {violation.at:.3f}: {violation.text}", account(history, violation), ""]
             if told is not None:
                 told.add(violation.promise)
@@ -42,7 +43,7 @@ def report(seed, told):
         "seed": seed,
         "digest": verdict.digest,
         "failed": bool(verdict.new),
-        "known": sorted({name for _, name in verdict.findings if name}),
+        "known": sorted({each.known for each in verdict.findings if each.known}),
         "lines": lines,
         "calls": len(verdict.history.logs),
         "troubles": len(verdict.history.troubles),
@@ -90,9 +91,12 @@ def summarise(reports, took):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(f"python -m {__package__}", description=__doc__)
     parser.add_argument(
-        "pythons", nargs=len(FRAMEWORKS), help=f"that have {' and '.join(FRAMEWORKS)}"
+        "pythons",
+        nargs=len(FRAMEWORKS),
+        metavar="PYTHON",
+        help=f"that have {' and '.join(FRAMEWORKS)}",
     )
     parser.add_argument("--seed", type=int, default=0, help="the first")
     parser.add_argument("--seeds", type=int, default=1000, help="how many")

@@ -37,7 +37,12 @@ class Host:
         self.app = run.queue.app(self)
         self.stop_requested = asyncio.Event()
         self.program = Program(
-            self.app, run.plan.application, version, self.record, run.runs.__getitem__, run.mirrored
+            self.app,
+            run.plan.application,
+            version,
+            self.record,
+            run.runs.__getitem__,
+            run.plan.mirrored,
         )
         self.record("up", version=version, slots=run.plan.slots * self.is_worker)
         if self.is_worker:
@@ -72,6 +77,12 @@ class Host:
             self.loop.call_soon(state.catch_up)
             for inbox in state.inboxes:
                 self.loop.call_soon(partial(inbox.look_in, 0))
+
+    def note_leftovers(self):
+        for state in space_of(self.locks).loop_states.values():
+            for what, items in (("a waiter", state.waiters), ("a renewal", state.renewer.kept)):
+                if items:
+                    self.record("left", key=what)
 
     async def _work(self):
         try:

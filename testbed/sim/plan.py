@@ -55,6 +55,7 @@ class Plan:
     poll_delay: float  # ARQ's
     ack_wait: float | None  # of Taskiq's broker
     park: bool
+    mirrored: bool = False  # see `Program`
 
 
 def framework_of(seed):

@@ -1,5 +1,6 @@
 """Plays a plan, and returns its history."""
 
+import asyncio
 import gc
 import logging
 import random
@@ -9,6 +10,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from aiolocks import trouble
 from aiolocks.jobs import stamp
 from aiolocks.testing.virtual import replacing_the_clock
 
@@ -24,9 +26,9 @@ from .world import Restless, World
 QUIET = 3.0  # a lull begins when nothing has happened for this long
 
 
-def play(plan, mirrored=False):
-    run = Run(plan, mirrored)
-    with _isolated(run.world, plan.seed):
+def play(plan):
+    run = Run(plan)
+    with _isolated(run.world, plan.seed), mock.patch.object(trouble, "log", _Log(run)):
         records = run.play()
         del run
     return History(plan.application, records, Timing(lag=8 * plan.latency + 0.005))
@@ -59,9 +61,24 @@ def _isolated(world, seed):
         yield
 
 
+class _Log:
+    """Gives each warning to the process that it came from."""
+
+    def __init__(self, run):
+        self._run = run
+
+    def warning(self, text, *parts):
+        for host in self._run.living():
+            if host.loop is asyncio._get_running_loop():
+                host.record("warned", text=text % parts)
+
+    def info(self, *_):
+        pass
+
+
 class Run:
-    def __init__(self, plan, mirrored):
-        self.plan, self.mirrored, self.version = plan, mirrored, 0
+    def __init__(self, plan):
+        self.plan, self.version = plan, 0
         self.world, self.records = World(), []
         self.hosts, self._everybody = {}, []  # the latest in each role, and all there ever were
         self.runs = Counter()  # how often each call's body has started
@@ -78,8 +95,8 @@ class Run:
             self._start(role)
         for arrival in plan.arrivals:
             world.later(arrival.at, self._call, arrival)
-        for trouble in plan.troubles:
-            world.later(trouble.at, self.troubles.begin, trouble)
+        for each in plan.troubles:
+            world.later(each.at, self.troubles.begin, each)
         try:
             self._drain()
         except Restless:
@@ -104,7 +121,7 @@ class Run:
             self._ended.update(fields["ids"])
         elif what == "accepted":
             self._open.add(fields["id"])
-        if what not in ("deferred", "kept"):
+        if what not in ("deferred", "kept", "warned"):
             self._end_lull()
 
     def living(self):
@@ -174,3 +191,5 @@ class Run:
             may_stay = key.startswith(("rate:lock:", "rate:log:", *["claim:"] * has_cooldown))
             if not (may_stay and server.ttl(name) >= 0):
                 self.record("left", key=key)
+        for host in self.living() if self._is_done() else ():
+            host.note_leftovers()

@@ -8,23 +8,22 @@ from .verdict import judge
 MOST_TRIES = 400
 
 
-def shrink(plan, violation, name=None):
-    """Returns the smallest plan found, its history and its violation."""
-    rename, tries = violation.promise == "names decide nothing", 0
+def shrink(finding):
+    """Returns the same finding in the smallest plan that has it."""
+    rename, tries = finding.violation.promise == "names decide nothing", 0
 
-    def failure(candidate):
-        verdict = judge(candidate, rename)
-        same = (e for e, its in verdict.findings if (e.promise, its) == (violation.promise, name))
-        return next(((candidate, verdict.history, each) for each in same), None)
+    def is_alike(other):
+        return (other.violation.promise, other.known) == (finding.violation.promise, finding.known)
 
-    best, before = failure(plan), None
-    while best[0] != before:
-        before = best[0]
+    best, before = finding, None
+    while best.plan != before:
+        before = best.plan
         for step in (_fewer_troubles, _fewer_calls, _fewer_rules, _plainer):
             position = 0
-            while position < len(candidates := list(step(best[0]))) and tries < MOST_TRIES:
+            while position < len(candidates := list(step(best.plan))) and tries < MOST_TRIES:
                 tries += 1
-                if found := failure(candidates[position]):
+                findings = judge(candidates[position], rename).findings
+                if found := next(filter(is_alike, findings), None):
                     best = found
                 else:
                     position += 1

@@ -1,6 +1,7 @@
 """Judges a plan: plays it, plays it again under other names, and checks what happened."""
 
 import json
+from dataclasses import replace
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -8,27 +9,40 @@ from ..promises import known
 from ..promises.checker import violations
 from ..promises.history import History, Violation
 from ..promises.liveness import PROMPTLY
+from .plan import Plan
 from .run import play
+
+
+class Finding(NamedTuple):
+    violation: Violation
+    known: str | None  # the name of the known failure that it is
+    plan: Plan
+    history: History
 
 
 class Verdict(NamedTuple):
     history: History
     digest: str
-    findings: list  # each violation, with the name of the known failure that it is, or None
+    findings: list[Finding]
 
     @property
     def new(self):
-        return [violation for violation, name in self.findings if name is None]
+        return [each for each in self.findings if each.known is None]
 
 
 def judge(plan, rename=True):
     history = play(plan)
-    found, digest = violations(history), _digest(history)
+    findings, digest = _findings(plan, history, violations(history)), _digest(history)
     if rename:
-        mirrored = play(plan, mirrored=True)
-        found += _differences(history, mirrored)
+        mirrored = play(mirror := replace(plan, mirrored=True))
+        findings += _findings(mirror, mirrored, violations(mirrored))
+        findings += _findings(plan, history, _differences(history, mirrored))
         digest += _digest(mirrored)
-    return Verdict(history, digest, [(each, known.explain(history, each)) for each in found])
+    return Verdict(history, digest, findings)
+
+
+def _findings(plan, history, found):
+    return [Finding(each, known.explain(history, each), plan, history) for each in found]
 
 
 def _digest(history):
