@@ -45,6 +45,22 @@ def _lived_through(history, violation, *kinds):
     return history.during(*kinds).touch(began, violation.at)
 
 
+def _was_in_use(history, violation, began, until):
+    """Whether a call for its keys was under way at some time in between."""
+    logs = history.logs.values()
+    if violation.calls:
+        logs = [violation.calls[0], *_rivals(history, violation.calls[0])]
+    elif violation.key:  # one that was left in Redis, which may be of a whole shard
+        logs = [e for e in logs if violation.key.endswith(tuple(_all_names(history, e)))] or logs
+    ttl = history.application.longest_ttl
+    return any(log.asked <= until and began <= log.over + ttl for log in logs)
+
+
+def _all_names(history, log):
+    rules = (rule for version in log.versions for rule in history.kind(log, version).rules)
+    return [name for rule in rules for name in rule.names(log.call.kind, log.call)]
+
+
 def _needs(history, log):
     return [
         e
@@ -97,15 +113,25 @@ def jobs_lose_their_places_when_redis_forgets(history, violation):
     "nothing is lost",
     "a wait ends",
     "only a busy key refuses",
+    "waiting is not polling",
     seed=236,
 )
 def a_clock_that_steps_back_prolongs_leases_and_calls(history, violation):
-    return history.set_back(0, violation.at + PROMPTLY) > 0
+    steps = (each for each in history.troubles if each.kind == "clock step")
+    lasts = history.set_back(0, history.end) + max(history.application.longest_ttl, 5) + 10
+    return any(
+        each.began <= violation.at + PROMPTLY
+        and (violation.at < each.began + lasts or not violation.calls)
+        and _was_in_use(history, violation, each.began, each.began + history.lag)
+        for each in steps
+    )
 
 
 @known("nothing piles up", seed=63)
 def a_failover_brings_back_what_had_been_cleared(history, violation):
-    return _lived_through(history, violation, "forgetting")
+    is_in_redis = violation.text.endswith("Redis")
+    spans = history.during("forgetting")
+    return is_in_redis and any(_was_in_use(history, violation, *span) for span in spans)
 
 
 # Queues and brokers
@@ -119,7 +145,9 @@ def a_lost_acknowledgement_runs_a_job_again(history, violation):
 @known("a finished job is not run again", "order holds", seed=0)
 def a_task_that_was_both_parked_and_kept_runs_twice(history, violation):
     log = violation.calls[0]
-    doubts = ("kill", "freeze", "restart", "deploy", *CUTS_OFF) if log.said("deferred") else ("kill",)
+    doubts = (
+        ("kill", "freeze", "restart", "deploy", *CUTS_OFF) if log.said("deferred") else ("kill",)
+    )
     return len(log.runs) > 1 and history.during(*doubts).touch(log.asked, log.runs[0].start)
 
 
@@ -175,7 +203,9 @@ def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation)
 @known("only a busy key refuses", seed=82)
 def max_wait_counts_the_time_of_other_rules(history, violation):
     log = violation.calls[0]
-    return len(_names(history, log)) > 1
+    rules = [each for each in history.kind(log).rules if each.what != "unique"]
+    limits = [each.max_wait for each in rules if each.max_wait is not None]
+    return rules[1:] and limits and log.over - log.asked > min(limits) - history.lag
 
 
 @known("a rate is exact", "a pause holds", seed=16)
@@ -308,9 +338,20 @@ def room_is_kept_on_whichever_keys_sort_first(history, violation):
 
 @known("names decide nothing", seed=0)
 def keys_are_taken_in_the_order_of_their_names(history, violation):
+    earlier = (log for log in history.logs.values() if log.asked <= violation.at)
     return any(
-        len(_needs(history, log)) > 1 or len(history.kind(log).rules) > 1
-        for log in history.logs.values()
+        len({e.name for e in _needs(history, log) if e.rule.what != "unique"}) > 1
+        for log in earlier
+    )
+
+
+@known("names decide nothing", seed=0)
+def a_key_that_two_rules_name_has_the_options_of_the_first(history, violation):
+    earlier = (log for log in history.logs.values() if log.asked <= violation.at)
+    return any(
+        len({rule.label for rule in history.rules_of(log, name)}) > 1
+        for log in earlier
+        for name in _names(history, log)
     )
 
 
