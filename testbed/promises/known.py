@@ -84,12 +84,12 @@ def _rivals(history, log):
 # When Redis forgets
 
 
-@known("a live holder keeps its lock", "one holder", seed=10)
+@known("a live holder keeps its lock", "one holder", seed=59)
 def a_holder_loses_its_lock_when_redis_forgets(history, violation):
     return _hit(history, violation, "forgetting", after=history.application.longest_ttl + 5)
 
 
-@known("nothing is lost", seed=0)
+@known("nothing is lost", seed=377)
 def a_failover_loses_parked_messages(history, violation):
     """A worker that is killed just after it has parked one never reports that."""
     (log,) = violation.calls
@@ -97,12 +97,12 @@ def a_failover_loses_parked_messages(history, violation):
     return may_be_parked and history.during("forgetting").touch(log.asked, history.end)
 
 
-@known("the last dispatch runs", "no older dispatch runs", seed=0)
+@known("the last dispatch runs", "no older dispatch runs", seed=248)
 def debounce_forgets_which_dispatch_is_the_last(history, violation):
     return _lived_through(history, violation, "forgetting")
 
 
-@known("no idle room", "nobody starves", "order holds", "a wait ends", seed=52)
+@known("no idle room", "nobody starves", "order holds", "a wait ends", seed=36)
 def jobs_lose_their_places_when_redis_forgets(history, violation):
     return violation.calls[0].is_job and _lived_through(history, violation, "forgetting")
 
@@ -114,7 +114,7 @@ def jobs_lose_their_places_when_redis_forgets(history, violation):
     "a wait ends",
     "only a busy key refuses",
     "waiting is not polling",
-    seed=236,
+    seed=206,
 )
 def a_clock_that_steps_back_prolongs_leases_and_calls(history, violation):
     steps = (each for each in history.troubles if each.kind == "clock step")
@@ -127,7 +127,7 @@ def a_clock_that_steps_back_prolongs_leases_and_calls(history, violation):
     )
 
 
-@known("nothing piles up", seed=63)
+@known("nothing piles up", seed=47)
 def a_failover_brings_back_what_had_been_cleared(history, violation):
     is_in_redis = violation.text.endswith("Redis")
     spans = history.during("forgetting")
@@ -137,12 +137,12 @@ def a_failover_brings_back_what_had_been_cleared(history, violation):
 # Queues and brokers
 
 
-@known("a finished job is not run again", seed=13)
+@known("a finished job is not run again", seed=173)
 def a_lost_acknowledgement_runs_a_job_again(history, violation):
     return _lived_through(history, violation, "broker cut")
 
 
-@known("a finished job is not run again", "order holds", seed=0)
+@known("a finished job is not run again", "order holds", seed=1)
 def a_task_that_was_both_parked_and_kept_runs_twice(history, violation):
     log = violation.calls[0]
     doubts = (
@@ -189,7 +189,7 @@ def a_parked_task_whose_retry_cannot_be_sent_stays_hidden(history, violation):
     "one holder",
     "a finished job is not run again",
     "nothing piles up",
-    seed=0,
+    seed=344,
 )
 def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation):
     """ARQ then fails to delete the job from its table twice."""
@@ -200,7 +200,7 @@ def arq_starts_a_running_job_again_for_the_age_of_its_marker(history, violation)
 # Rules in combination
 
 
-@known("only a busy key refuses", seed=82)
+@known("only a busy key refuses", seed=76)
 def max_wait_counts_the_time_of_other_rules(history, violation):
     log = violation.calls[0]
     rules = [each for each in history.kind(log).rules if each.what != "unique"]
@@ -214,7 +214,7 @@ def a_body_that_is_called_again_is_not_charged(history, violation):
     return any(run.ended == "flaky" and run.start <= violation.at for run in runs)
 
 
-@known("a rate is exact", seed=0)
+@known("a rate is exact", seed=169)
 def a_body_that_starts_late_is_not_charged_again(history, violation):
     late = history.during(
         "stall", "freeze", "slow", "cut", "silence", "outage", "lost reply", after=1
@@ -222,31 +222,31 @@ def a_body_that_starts_late_is_not_charged_again(history, violation):
     return any(run.start in late for log in violation.calls for run in log.runs)
 
 
-@known("only missing jobs are overtaken", seed=0)
+@known("only missing jobs are overtaken", seed=39)
 def an_ordered_job_is_overtaken_while_another_rule_blocks_it(history, violation):
     return "though it waited for" in violation.text and not violation.text.endswith(violation.key)
 
 
-@known("backoff is the longest", seed=26)
+@known("backoff is the longest", seed=32)
 def a_job_stays_away_until_its_rate_has_room(history, violation):
     return violation.key.startswith("rate:")
 
 
-@known("superseded until it starts", seed=0)
+@known("superseded until it starts", seed=691)
 def a_blocked_dispatch_is_not_superseded_after_max_delay(history, violation):
     log = violation.calls[0]
     first = min(each.asked for each in [log, *_rivals(history, log)])
     return violation.at >= first + history.kind(log).rule("debounce").max_delay
 
 
-@known("nothing piles up", seed=0)
+@known("nothing piles up", seed=418)
 def a_send_that_was_cut_short_stays_in_its_debounce_key(history, violation):
     name = violation.key.removeprefix("debounce:")
     dispatches = history.groups(lambda rule: rule.what == "debounce").get(name, ())
     return any(not log.was_queued for log, _ in dispatches)
 
 
-@known("no idle room", "only a busy key refuses", seed=134)
+@known("no idle room", "only a busy key refuses", seed=675)
 def retry_after_pauses_the_rates_of_other_tenants(history, violation):
     names = _names(history, violation.calls[0])
     return any(
@@ -270,7 +270,7 @@ def parked_jobs_keep_the_rate_that_they_were_parked_under(history, violation):
     )
 
 
-@known("nobody starves", seed=112)
+@known("nobody starves", seed=167)
 def a_waiter_with_a_lower_limit_on_a_rate_is_passed(history, violation):
     def limits(log):
         return [e.limit for e in _needs(history, log) if e.name == violation.key and e.per]
@@ -331,12 +331,12 @@ def room_stays_kept_for_a_dead_caller(history, violation):
     )
 
 
-@known("no idle room", "nobody starves", "only a busy key refuses", seed=273)
+@known("no idle room", "nobody starves", "only a busy key refuses", seed=666)
 def room_is_kept_on_whichever_keys_sort_first(history, violation):
     return bool(_kept(history, violation))
 
 
-@known("names decide nothing", seed=0)
+@known("names decide nothing", seed=15)
 def keys_are_taken_in_the_order_of_their_names(history, violation):
     earlier = (log for log in history.logs.values() if log.asked <= violation.at)
     return any(
@@ -345,7 +345,7 @@ def keys_are_taken_in_the_order_of_their_names(history, violation):
     )
 
 
-@known("names decide nothing", seed=0)
+@known("names decide nothing", seed=261)
 def a_key_that_two_rules_name_has_the_options_of_the_first(history, violation):
     earlier = (log for log in history.logs.values() if log.asked <= violation.at)
     return any(
