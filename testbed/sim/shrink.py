@@ -5,12 +5,13 @@ from dataclasses import MISSING, fields, replace
 from ..promises.declarations import Call
 from .verdict import judge
 
-MOST_TRIES = 400
+# In calls played, since a flood that will not shrink would take minutes. A try costs at least ten.
+BUDGET = 8000
 
 
 def shrink(finding):
-    """Returns the same finding in the smallest plan that has it."""
-    rename, tries = finding.violation.promise == "names decide nothing", 0
+    """Returns the same finding in the smallest plan that was found to have it."""
+    rename, spent = finding.violation.promise == "names decide nothing", 0
 
     def is_alike(other):
         return (other.violation.promise, other.known) == (finding.violation.promise, finding.known)
@@ -20,8 +21,8 @@ def shrink(finding):
         before = best.plan
         for step in (_fewer_troubles, _fewer_calls, _fewer_rules, _plainer):
             position = 0
-            while position < len(candidates := list(step(best.plan))) and tries < MOST_TRIES:
-                tries += 1
+            while position < len(candidates := list(step(best.plan))) and spent < BUDGET:
+                spent += max(len(candidates[position].arrivals), 10)
                 findings = judge(candidates[position], rename).findings
                 if found := next(filter(is_alike, findings), None):
                     best = found
