@@ -86,6 +86,7 @@ class Run:
         self._ended = set()
         self._calls = {}  # those that have not returned, with their hosts
         self._eventful_at = 0.0
+        self._retries_by = 0.0  # a delivery may sleep until then, though a copy ends its job
 
     def play(self):
         plan, world = self.plan, self.world
@@ -121,6 +122,8 @@ class Run:
             self._ended.update(fields["ids"])
         elif what == "accepted":
             self._open.add(fields["id"])
+        elif what == "deferred" and fields["reason"] == "rate_limited" and not fields["position"]:
+            self._retries_by = max(self._retries_by, self.world.now + fields["delay"])
         if what not in ("deferred", "kept", "warned"):
             self._end_lull()
 
@@ -177,10 +180,10 @@ class Run:
 
     def _is_done(self):
         is_calling = any(host.loop.state != "dead" for host in self._calls.values())
-        is_parked = self.redis.server.do(
-            "KEYS", "*:message:*"
-        )  # a copy, perhaps, of one that ended
-        return not (is_calling or is_parked) and self._open <= self._ended and self.queue.is_empty
+        # A copy, perhaps, of one that ended.
+        is_parked = self.redis.server.do("KEYS", "*:message:*")
+        is_busy = is_calling or is_parked or self.world.now < self._retries_by + QUIET
+        return not is_busy and self._open <= self._ended and self.queue.is_empty
 
     def _note_leftovers(self):
         """A rate's charges and a cooldown's claim outlive their jobs, and expire by themselves."""

@@ -8,7 +8,7 @@ from contextvars import Context, copy_context
 from itertools import count
 
 EPOCH = 1_800_000_000  # the wall clock at the start
-MOST_PASSES = 200_000  # of all loops in one run, which is a few times what a large one takes
+MOST_PASSES = 400_000  # of all loops in one run. The largest that came to rest took 240,000.
 
 
 class Restless(Exception):
