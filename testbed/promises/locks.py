@@ -81,12 +81,14 @@ def holders_keep_their_locks(history):
 
 def holders_are_stopped(history):
     """At `max_hold`, and when a lease is lost."""
-    losses = {(each["key"], each["fence"]): each["at"] for each in history.by_what["lost"]}
+    losses = {(each["key"], each["fence"]): each for each in history.by_what["lost"]}
     for run in history.runs:
         if history.kind(run.log).form == "lease":
             continue
         # A server that forgets, with its clock behind, may give an earlier call's fence again.
-        deadlines = [losses[e] for e in run.fences.items() if losses.get(e, -inf) > run.log.asked]
+        own = (each for each in map(losses.get, run.fences.items()) if each)
+        own = (each for each in own if each["id"] in (None, run.log.call.id))
+        deadlines = [each["at"] for each in own if each["at"] > run.log.asked]
         for name in run.fences:
             rules = history.rules_of(run.log, name)
             if all(each.max_hold for each in rules):

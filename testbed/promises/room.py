@@ -88,8 +88,10 @@ class Room:
         starts = [*(run.start for run in log.runs), end]
         for began, until in zip([log.asked, *(run.stop for run in log.runs)], starts, strict=True):
             if began < (until := min(until, end)):
+                # A job that stalls has had its turn, even if it is handed back before its body.
+                since = max([began, *(e["began"] for e in log.said("trouble") if e["at"] < until)])
                 blocks = [
-                    e["at"] for e in log.said("deferred") if e["position"] and e["at"] > began
+                    e["at"] for e in log.said("deferred") if e["position"] and e["at"] > since
                 ]
                 in_line = min([*blocks, until]) if log.is_job else began + log.call.stall + self.lag
                 yield Wait(log, began, until, in_line, names)
