@@ -107,6 +107,14 @@ def jobs_lose_their_places_when_redis_forgets(history, violation):
     return violation.calls[0].is_job and _lived_through(history, violation, "forgetting")
 
 
+@known("no idle room", "nobody starves", seed=3094)
+def a_place_that_a_failover_brings_back_stalls_its_line(history, violation):
+    """Its job has finished, so it never answers its call, and no other job is called."""
+    log, forgotten = violation.calls[0], history.during("forgetting")
+    ends = (each.finished for each in _rivals(history, log) if each.said("deferred"))
+    return log.is_job and any(end < log.asked and end in forgotten for end in ends)
+
+
 @known(
     "no idle room",
     "nothing piles up",
@@ -151,13 +159,13 @@ def a_task_that_was_both_parked_and_kept_runs_twice(history, violation):
     return len(log.runs) > 1 and history.during(*doubts).touch(log.asked, log.runs[0].start)
 
 
-@known("no older dispatch runs", seed=0)
+@known("no older dispatch runs", seed=3907)
 def a_dispatch_that_is_delivered_again_runs_after_a_newer_one(history, violation):
     log = violation.calls[0]
     return log.finished < violation.at or log.runs[0].start < violation.at
 
 
-@known("no idle room", "nobody starves", seed=0)
+@known("no idle room", "nobody starves", seed=3122)
 def a_job_whose_worker_dies_between_two_lines_stands_in_neither(history, violation):
     log = violation.calls[0]
     signs = [each["at"] for each in log.said("deferred") if each["at"] < violation.at]
@@ -176,7 +184,7 @@ def a_redelivered_try_runs_as_well_as_the_next_try(history, violation):
     )
 
 
-@known("no idle room", "nobody starves", seed=495)
+@known("no idle room", "nobody starves", seed=4579)
 def a_parked_task_whose_retry_cannot_be_sent_stays_hidden(history, violation):
     log, cuts = violation.calls[0], history.during("broker cut")
     ends = [run.stop for run in log.runs if run.ended != "done"]
@@ -256,7 +264,7 @@ def retry_after_pauses_the_rates_of_other_tenants(history, violation):
     )
 
 
-@known("no idle room", "nobody starves", seed=0)
+@known("no idle room", "nobody starves", seed=1063)
 def parked_jobs_keep_the_rate_that_they_were_parked_under(history, violation):
     deployed = [each.began for each in history.troubles if each.kind == "deploy"]
     first, last = history.application.versions[0], history.application.versions[-1]
@@ -290,13 +298,13 @@ def a_job_that_is_parked_just_as_its_turn_comes_is_not_called(history, violation
     )
 
 
-@known("a wait ends", seed=0)
+@known("a wait ends", seed=3380)
 def several_short_leases_on_a_slow_link_are_tried_without_end(history, violation):
     log = violation.calls[0]
     return len(_names(history, log)) > 1 and _lived_through(history, violation, "slow")
 
 
-@known("no idle room", "order holds", seed=1173)
+@known("no idle room", "order holds", seed=3577)
 def a_parked_job_is_called_by_the_limit_of_the_last_to_arrive(history, violation):
     log = violation.calls[0]
     keys = {each["key"] for each in log.said("deferred")}
