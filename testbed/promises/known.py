@@ -176,14 +176,6 @@ def a_job_whose_worker_dies_between_two_lines_stands_in_neither(history, violati
     )
 
 
-@known("a finished job is not run again", seed=587)
-def a_redelivered_try_runs_as_well_as_the_next_try(history, violation):
-    log = violation.calls[0]
-    return log.runs[0].ended != "done" and history.troubled.touch(
-        log.asked, log.runs[0].stop + PROMPTLY
-    )
-
-
 @known("no idle room", "nobody starves", seed=4579)
 def a_parked_task_whose_retry_cannot_be_sent_stays_hidden(history, violation):
     log, cuts = violation.calls[0], history.during("broker cut")
@@ -287,17 +279,6 @@ def a_waiter_with_a_lower_limit_on_a_rate_is_passed(history, violation):
     return own and any(min(own) < each for log in history.logs.values() for each in limits(log))
 
 
-@known("no idle room", seed=0)
-def a_job_that_is_parked_just_as_its_turn_comes_is_not_called(history, violation):
-    """The victim may be a later job, which waits behind the turn that is missed."""
-    logs = [violation.calls[0], *_rivals(history, violation.calls[0])]
-    parkings = (each for log in logs for each in log.said("deferred") if each["position"])
-    return any(
-        e["key"].startswith("rate:") and abs(violation.at - e["at"]) < 2 * history.lag
-        for e in parkings
-    )
-
-
 @known("a wait ends", seed=3380)
 def several_short_leases_on_a_slow_link_are_tried_without_end(history, violation):
     log = violation.calls[0]
@@ -328,17 +309,6 @@ def _kept(history, violation):
     ]
 
 
-@known("no idle room", "nothing piles up", seed=0)
-def room_stays_kept_for_a_dead_caller(history, violation):
-    kept = _kept(history, violation) if violation.calls else history.by_what["kept"]
-    return any(
-        history.processes[each["process"]].down
-        < violation.at
-        < each["at"] + each["seconds"] + PROMPTLY
-        for each in kept
-    )
-
-
 @known("no idle room", "nobody starves", "only a busy key refuses", seed=666)
 def room_is_kept_on_whichever_keys_sort_first(history, violation):
     return bool(_kept(history, violation))
@@ -361,15 +331,3 @@ def a_key_that_two_rules_name_has_the_options_of_the_first(history, violation):
         for log in earlier
         for name in _names(history, log)
     )
-
-
-@known("no idle room", seed=0)
-def a_wait_for_quiet_is_counted_from_when_the_job_is_parked(history, violation):
-    waits = [each for each in violation.calls[0].said("deferred") if each["at"] < violation.at]
-    return waits and waits[-1]["reason"] == "debounced" and waits[-1]["at"] in history.troubled
-
-
-@known("one job for a key", seed=0)
-def a_shared_cooldown_ends_for_a_job_with_another_until(history, violation):
-    sharing = history.groups(lambda rule: rule.what == "unique")[violation.key]
-    return len({rule.until in ("expired", "tick") for _, rule in sharing}) > 1
