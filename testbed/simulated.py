@@ -39,7 +39,7 @@ class SimulatedServer(InMemory):
         return self._run_script(*words)
 
     def proxy(self):
-        return Link(self.node, self._later, lambda: HOP)
+        return Link(self.node, self._later, lambda _: HOP)
 
     def app(self, framework, url, locks, **options):
         if framework == "taskiq":
