@@ -12,7 +12,7 @@ TASKIQ := .envs/taskiq/bin/python
 BOTH := .envs/both/bin/python
 PYTEST := -m pytest -q -n $(JOBS) --dist worksteal
 
-.PHONY: demo test test-arq test-taskiq test-all services matrix lint sim chaos bench server clean
+.PHONY: demo test test-arq test-taskiq test-all slow services matrix lint sim chaos bench server clean
 
 demo: .envs/arq/ready .envs/taskiq/ready server
 	@$(ARQ) -m testbed.demo $(ARQ) $(TASKIQ)
@@ -24,9 +24,14 @@ test-arq: .envs/arq/ready
 	$(ARQ) $(PYTEST)
 
 test-taskiq: .envs/taskiq/ready
-	$(TASKIQ) $(PYTEST) -m "each_env and not services"
+	$(TASKIQ) $(PYTEST) -m "each_env and not (services or slow)"
 
-test-all: test matrix services
+test-all: test matrix
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 slow services
+
+slow: .envs/arq/ready .envs/taskiq/ready server
+	$(ARQ) $(PYTEST) -m "slow and not services"
+	$(TASKIQ) $(PYTEST) -m "slow and each_env and not services"
 
 services: .envs/taskiq/ready server
 	UV=$(abspath $(UV)) $(TASKIQ) $(PYTEST) -m services
@@ -45,8 +50,10 @@ sim: .envs/arq/ready .envs/taskiq/ready
 		$(if $(PLANT),--plant "$(PLANT)")
 
 chaos: .envs/arq/ready .envs/taskiq/ready server
-	$(ARQ) -m testbed.chaos arq --seconds $(CHAOS_SECONDS) $(if $(SEED),--seed $(SEED))
-	$(TASKIQ) -m testbed.chaos taskiq --seconds $(CHAOS_SECONDS) $(if $(SEED),--seed $(SEED))
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync chaos-arq chaos-taskiq
+
+chaos-%: .envs/%/ready
+	.envs/$*/bin/python -m testbed.chaos $* --seconds $(CHAOS_SECONDS) $(if $(SEED),--seed $(SEED))
 
 bench: .envs/arq/ready .envs/bench/ready server
 	.envs/bench/bin/python -m benchmarks --arq-python $(ARQ) $(ONLY)

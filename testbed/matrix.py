@@ -30,6 +30,7 @@ def on_newest_python(framework):
 
 # What a server's version can affect. The processes that tests start send it nothing new.
 SERVER = "(server and not processes)"
+QUICK = "not (services or slow)"
 
 REDIS_6, REDIS_8 = (fetched(f"redis-server={each}", "redis-server") for each in ("6.2", "8"))
 
@@ -45,7 +46,7 @@ COMBINATIONS = [
 def run(environment, server, tests):
     """Returns the combination's name if it fails."""
     name = f"{environment} on {os.path.relpath(server) if server else 'the default server'}"
-    chosen = f"({tests}) and not services" if tests else "not services"
+    chosen = f"({tests}) and {QUICK}" if tests else QUICK
     done = subprocess.run(
         [ROOT / f".envs/{environment}/bin/python", *sys.argv[1:], "-m", chosen],
         env=os.environ | ({"AIOLOCKS_TEST_SERVER": server} if server else {}),

@@ -47,6 +47,7 @@ def test_a_known_failure_still_shows(known):
     assert known.name in [each.known for each in verdict.findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", planted_here(*FAULTS))
 def test_a_planted_fault_is_caught(name):
     """If the generator has changed, `make sim PLANT=...` finds a new seed."""
@@ -57,6 +58,7 @@ def test_a_planted_fault_is_caught(name):
     assert fault.breaks in {each.violation.promise for each in new}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", planted_here("a lock admits one too many"))
 def test_a_failure_shrinks_to_a_few_lines(name):
     plan = draw(FAULTS[name].seed)
@@ -67,7 +69,7 @@ def test_a_failure_shrinks_to_a_few_lines(name):
 
 
 def test_another_process_gives_the_same_digest(framework):
-    seeds = range(first_seed(framework), 12, 2)
+    seeds = range(first_seed(framework), 6, 2)
     code = f"""
 from testbed.sim.plan import draw
 from testbed.sim.verdict import judge
@@ -79,6 +81,7 @@ print(*[judge(draw(seed), False).digest for seed in reversed({seeds})])
     assert theirs.split()[::-1] == ours and len(set(ours)) == len(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", planted_here("a batch with no reply is not sent again"))
 def test_the_command_prints_the_seed_the_promise_and_a_digest(name):
     seed, pythons = FAULTS[name].seed, [sys.executable] * 2

@@ -11,6 +11,7 @@ from testbed.processes import ROOT, Process, free_port, until
 from testbed.services import postgres
 
 httpx = pytest.importorskip("httpx")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.services)])

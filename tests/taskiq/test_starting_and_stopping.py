@@ -88,6 +88,7 @@ async def test_unsafe_parking_is_refused_once_a_late_redis_answers(make_app, mak
     assert "AOF" in repr(running.exception())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["list", "stream"])
 @pytest.mark.parametrize("why", ["park=False", "Redis is down", "Redis is frozen"])
 async def test_a_worker_with_waiting_tasks_stops_and_loses_nothing(

@@ -12,6 +12,8 @@ from testbed.servers import Server
 from ..faults.test_mixed_versions import RELEASE
 from .test_brokers import on_k, parked
 
+pytestmark = pytest.mark.slow
+
 OLD_APP = """
 import asyncio, aiolocks
 from aiolocks.integrations.taskiq import LockMiddleware

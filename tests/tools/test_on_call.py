@@ -80,6 +80,7 @@ async def problems(cli, *options):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ordered", [False, True])
 async def test_counts_are_exact_beyond_one_page(cli, app, locks, ordered):
     pay = payments(app, ran := [], rule(locks, ordered=ordered))
