@@ -26,8 +26,8 @@ test-arq: .envs/arq/ready
 test-taskiq: .envs/taskiq/ready
 	$(TASKIQ) $(PYTEST) -m "each_env and not (services or slow)"
 
-test-all: test matrix
-	@$(MAKE) --no-print-directory --keep-going --jobs 2 slow services
+# One after another: renewing 100,000 leases, in `services`, needs a core to itself.
+test-all: test matrix slow services
 
 slow: .envs/arq/ready .envs/taskiq/ready server
 	$(ARQ) $(PYTEST) -m "slow and not services"
