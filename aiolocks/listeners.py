@@ -46,7 +46,7 @@ class Listeners:
         for listener in self.by_name[event.name]:
             try:
                 outcome = listener(event)
-            except (Exception, asyncio.CancelledError):
+            except Exception, asyncio.CancelledError:
                 log.exception("listener %r failed on %r", listener, event)
                 continue
             if outcome is not None and isawaitable(outcome):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Literal, Self, TypeVar, get_args, overload
+from typing import Any, Literal, Self, get_args, overload
 
 from redis.asyncio import Redis, RedisCluster
 
@@ -30,9 +30,6 @@ from .store.layout import Layout
 from .store.servers import Servers, ServerSettings
 from .store.store import result
 
-F = TypeVar("F", bound=Callable[..., Any])
-R = TypeVar("R")
-
 _DEFAULT_BACKOFF = Backoff()
 
 
@@ -45,7 +42,7 @@ class Locks:
 
     def __init__(
         self,
-        redis: "str | Redis | RedisCluster | ServerSettings",
+        redis: str | Redis | RedisCluster | ServerSettings,
         *,
         namespace: str = "aiolocks",
         ttl: Duration = 30,
@@ -170,7 +167,7 @@ class Locks:
         """Free one lock, claim or rate, or one holder of it. Returns whether anything was held."""
         return (await operator.force_release(self._space, key, token)).in_use
 
-    def without_overlapping(
+    def without_overlapping[F: Callable[..., Any]](
         self,
         key: KeysSpec | None = None,
         *,
@@ -203,7 +200,7 @@ class Locks:
         )
         return decorator(self._space, rule)
 
-    def rate_limited(
+    def rate_limited[F: Callable[..., Any]](
         self,
         key: KeysSpec | None = None,
         *,
@@ -230,7 +227,7 @@ class Locks:
         )
         return decorator(self._space, rule)
 
-    def unique(
+    def unique[F: Callable[..., Any]](
         self,
         key: KeySpec | None = None,
         *,
@@ -254,7 +251,7 @@ class Locks:
         )
         return decorator(self._space, rule)
 
-    def debounced(
+    def debounced[F: Callable[..., Any]](
         self,
         key: KeySpec | None = None,
         *,
@@ -285,34 +282,38 @@ class Locks:
         return holding.hold_dispatches()
 
     @overload
-    def on(
+    def on[R](
         self, name: Literal["acquired"]
     ) -> Callable[[Callable[[Acquired], R]], Callable[[Acquired], R]]: ...
     @overload
-    def on(
+    def on[R](
         self, name: Literal["released"]
     ) -> Callable[[Callable[[Released], R]], Callable[[Released], R]]: ...
     @overload
-    def on(
+    def on[R](
         self, name: Literal["deferred"]
     ) -> Callable[[Callable[[Deferred], R]], Callable[[Deferred], R]]: ...
     @overload
-    def on(
+    def on[R](
         self, name: Literal["skipped"]
     ) -> Callable[[Callable[[Skipped], R]], Callable[[Skipped], R]]: ...
     @overload
-    def on(self, name: Literal["lost"]) -> Callable[[Callable[[Lost], R]], Callable[[Lost], R]]: ...
+    def on[R](
+        self, name: Literal["lost"]
+    ) -> Callable[[Callable[[Lost], R]], Callable[[Lost], R]]: ...
     @overload
-    def on(
+    def on[R](
         self, name: Literal["overtaken"]
     ) -> Callable[[Callable[[Overtaken], R]], Callable[[Overtaken], R]]: ...
     @overload
-    def on(self, name: Literal["*"]) -> Callable[[Callable[[Event], R]], Callable[[Event], R]]: ...
+    def on[R](
+        self, name: Literal["*"]
+    ) -> Callable[[Callable[[Event], R]], Callable[[Event], R]]: ...
     def on(self, name: str) -> Callable[[Any], Any]:
         """A decorator that adds a listener, sync or async, for one event or for all ("*")."""
         self._space.listeners.names(name)
 
-        def add(listener: F) -> F:
+        def add[F: Callable[..., Any]](listener: F) -> F:
             self._space.listeners.add(name, listener)
             return listener
 

@@ -4,13 +4,10 @@ import reprlib
 from collections.abc import Iterable
 from datetime import timedelta
 from numbers import Integral
-from typing import TypeVar
 
 from .store.layout import LONGEST, MAX_KEYS, MAX_LIMIT
 
 Duration = float | timedelta
-
-T = TypeVar("T")
 
 
 def seconds(name: str, value: Duration, *, zero_ok: bool = False) -> float:
@@ -40,7 +37,7 @@ def holder_limit(name: str, value: int) -> int:
     return count(name, value, MAX_LIMIT)
 
 
-def keys(name: str, values: Iterable[T]) -> list[T]:
+def keys[T](name: str, values: Iterable[T]) -> list[T]:
     """Each once, in their order."""
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list of keys, not {type(values).__name__}")
@@ -60,7 +57,7 @@ def flag(name: str, value: bool) -> bool:
     return value
 
 
-def choice(name: str, value: T, *allowed: str) -> T:
+def choice[T](name: str, value: T, *allowed: str) -> T:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}: got {value!r}")
     return value

@@ -1,4 +1,4 @@
-"""`make matrix`: tests on other servers, libraries and Pythons. Arguments go to Python."""
+"""`make matrix`: tests on other servers and libraries. Arguments go to Python."""
 
 import os
 import subprocess
@@ -8,24 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from .install import conda_install
 from .processes import ROOT
 
-NEWEST_PYTHON = "3.15"
-
 
 def fetched(spec, program):
     if (folder := conda_install(spec, spec.replace("=", "-"))) is None:
         sys.exit(f"{spec} could not be installed: the matrix needs micromamba or conda")
     return str(folder / program)
-
-
-def on_newest_python(framework):
-    uv, folder = os.environ["UV"], ROOT / f".envs/{framework}-{NEWEST_PYTHON}"
-    python = fetched(f"python={NEWEST_PYTHON}", "python")
-    for command in (
-        ["venv", "--allow-existing", "--python", python, folder],
-        ["pip", "install", "--python", folder, "--editable", ".", "--group", f"{framework}-env"],
-    ):
-        subprocess.run([uv, "--quiet", *command], check=True, cwd=ROOT)
-    return folder.name
 
 
 # What a server's version can affect. The processes that tests start send it nothing new.
@@ -36,9 +23,9 @@ REDIS_6, REDIS_8 = (fetched(f"redis-server={each}", "redis-server") for each in 
 
 # The environment, the server, and the tests by the marks of tests/kinds.py. The longest are first.
 COMBINATIONS = [
-    (on_newest_python("taskiq"), REDIS_8, f"{SERVER} or each_env"),
     ("both", REDIS_6, f"{SERVER} or taskiq or docs"),
-    (on_newest_python("arq"), fetched("valkey-server", "valkey-server"), None),
+    ("taskiq", REDIS_8, SERVER),
+    ("arq", fetched("valkey-server", "valkey-server"), "server"),
     ("oldest", None, "each_env or virtual"),
 ]
 
@@ -46,7 +33,7 @@ COMBINATIONS = [
 def run(environment, server, tests):
     """Returns the combination's name if it fails."""
     name = f"{environment} on {os.path.relpath(server) if server else 'the default server'}"
-    chosen = f"({tests}) and {QUICK}" if tests else QUICK
+    chosen = f"({tests}) and {QUICK}"
     done = subprocess.run(
         [ROOT / f".envs/{environment}/bin/python", *sys.argv[1:], "-m", chosen],
         env=os.environ | ({"AIOLOCKS_TEST_SERVER": server} if server else {}),

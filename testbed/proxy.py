@@ -64,7 +64,7 @@ class Proxy:
             wait = max(self._delayed[0][0] - time.monotonic(), 0) if self._delayed else 0.02
             try:
                 ready = self._selector.select(min(wait, 0.02))
-            except (OSError, ValueError):  # a socket was cut meanwhile
+            except OSError, ValueError:  # a socket was cut meanwhile
                 continue
             with self._lock:
                 for key, _ in ready:

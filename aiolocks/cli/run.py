@@ -71,7 +71,7 @@ class _Child:
     interrupted_by = 0
     _group: int | None = None
 
-    def pass_on(self, number: int, waiting: "asyncio.Task[Any]") -> None:
+    def pass_on(self, number: int, waiting: asyncio.Task[Any]) -> None:
         if self._group is None:
             self.interrupted_by = number
             waiting.cancel()

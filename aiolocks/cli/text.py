@@ -39,7 +39,7 @@ def duration(seconds: float) -> str:
 def table(rows: Iterable[Sequence[object]]) -> list[str]:
     cells = [[safe(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return ["  ".join(map(str.ljust, row, widths, strict=False)).rstrip() for row in cells]
 
 
 def holder_rows(snapshot: Snapshot) -> list[Sequence[object]]:

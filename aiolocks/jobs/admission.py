@@ -5,7 +5,6 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
 
 from ..errors import LockLost, RetryAfter
 from ..leases.hold import Hold
@@ -14,10 +13,9 @@ from ..leases.space import after_fork
 from .declaration import Declaration
 from .rule import Permit
 
-T = TypeVar("T")
 Inside = tuple[tuple["Admission", Declaration], ...]
 
-admitted: "ContextVar[Admission | None]" = ContextVar("aiolocks_admitted", default=None)
+admitted: ContextVar[Admission | None] = ContextVar("aiolocks_admitted", default=None)
 after_fork(lambda: admitted.set(None))
 
 # The wrappers that the running code is inside. Tasks that a body starts keep this, so that they
@@ -51,7 +49,7 @@ class Admission:
         usable = self.open or self.in_thread.locked()
         return usable and layer in self._unused and (self, layer) not in _inside.get()
 
-    async def run(self, layer: Declaration, guards: bool, body: Callable[[], Awaitable[T]]) -> T:
+    async def run[T](self, layer: Declaration, guards: bool, body: Callable[[], Awaitable[T]]) -> T:
         leases, outside = self._use(layer, guards)
         scope = TaskScope(leases, running_task(), current_scope(), None) if leases else None
         error = None
@@ -70,7 +68,7 @@ class Admission:
                 if scope.was_stopped(error) and (lost := scope.lost) is not None:
                     raise lost.error() from None
 
-    def run_sync(self, layer: Declaration, guards: bool, body: Callable[[], T]) -> T:
+    def run_sync[T](self, layer: Declaration, guards: bool, body: Callable[[], T]) -> T:
         outermost = not any(admission is self for admission, _ in _inside.get())
         with self.in_thread if outermost else nullcontext():
             leases, outside = self._use(layer, guards)
@@ -102,7 +100,9 @@ class Admission:
         return leases, outside
 
 
-def in_thread_scope(holds: Sequence[Hold], body: Callable[[], T], inside: Callable[[], bool]) -> T:
+def in_thread_scope[T](
+    holds: Sequence[Hold], body: Callable[[], T], inside: Callable[[], bool]
+) -> T:
     scope = ThreadScope(holds, inside)
     try:
         outcome = body()

@@ -25,13 +25,13 @@ class Declaration:
     parameters: Parameters
     is_async: bool  # of the innermost function
     own_rules: tuple[Rule, ...]
-    inner: "Declaration | None"
+    inner: Declaration | None
     wrapper: Callable[..., Any] | None = None
     _names: set[str] = field(default_factory=set)
     _name: str = ""
 
     @property
-    def layers(self) -> Iterator["Declaration"]:
+    def layers(self) -> Iterator[Declaration]:
         yield self
         if self.inner is not None:
             yield from self.inner.layers

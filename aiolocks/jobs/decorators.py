@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from .. import frameworks
 from ..leases.space import LockSpace
@@ -14,10 +14,8 @@ from .keys import Parameters
 from .pools import PASS, run_with_pass
 from .rule import Rule
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def decorator(space: LockSpace, rule: Rule) -> Callable[[F], F]:
+def decorator[F: Callable[..., Any]](space: LockSpace, rule: Rule) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         _check(rule.decorator, function)
         inner = declaration_of(function)

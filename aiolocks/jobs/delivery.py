@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import clock
 from .rule import IsGone
 from .stamp import Stamp
-
-T = TypeVar("T")
 
 
 class Interrupted(Exception):
@@ -51,6 +49,6 @@ class Delivery(ABC):
     async def put_back(self, delay: float, parked: bool) -> bool:
         """See to it that the job comes again within `delay`. False keeps it in its slot."""
 
-    async def in_slot(self, waiting: Awaitable[T]) -> T:
+    async def in_slot[T](self, waiting: Awaitable[T]) -> T:
         """Await something that may take any length of time, or raise Interrupted."""
         return await waiting

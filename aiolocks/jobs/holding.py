@@ -9,11 +9,11 @@ import anyio
 
 Send = Callable[[], Awaitable[object]]
 
-held_dispatches: "ContextVar[Held | None]" = ContextVar("aiolocks_held", default=None)
+held_dispatches: ContextVar[Held | None] = ContextVar("aiolocks_held", default=None)
 
 
 class Held:
-    def __init__(self, outer: "Held | None") -> None:
+    def __init__(self, outer: Held | None) -> None:
         self.outer = outer
         self.open = True
         self.sends: list[Send] = []

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import clock
 from ..errors import LockUnavailable, RetryAfter
@@ -18,8 +18,6 @@ from ..leases.space import LockSpace
 from ..leases.threads import Errand
 from .admission import Admission, admitted
 from .declaration import Declaration
-
-T = TypeVar("T")
 
 # A keyword argument is the only thing that follows a call into a process pool.
 PASS = "_aiolocks_pass"
@@ -37,7 +35,7 @@ def write_pass(admission: Admission, name: str) -> str:
     return json.dumps([name, leases])
 
 
-def run_with_pass(declaration: Declaration, text: str, call: Callable[[], T]) -> T | RetryAfter:
+def run_with_pass[T](declaration: Declaration, text: str, call: Callable[[], T]) -> T | RetryAfter:
     """Run a body that a worker has sent to its process pool, and let it see when that ends.
 
     RetryAfter is returned: raised, it would be a failure before the worker could see it.

@@ -102,7 +102,7 @@ class WhenBusy:
         on_busy: OnBusy,
         backoff: Backoff | Duration | Sequence[Duration],
         max_wait: Duration | None,
-    ) -> "WhenBusy":
+    ) -> WhenBusy:
         return cls(
             options.choice("on_busy", on_busy, "defer", "skip"),
             as_backoff(backoff),
@@ -139,7 +139,7 @@ class Rule(ABC):
     decorator: ClassVar[str]  # its name on `Locks`
     kind: ClassVar[str]  # its name in stamps
     phase: ClassVar[int]  # hooks run in this order, whatever that of the decorators
-    by_kind: ClassVar[dict[str, type["Rule"]]] = {}
+    by_kind: ClassVar[dict[str, type[Rule]]] = {}
 
     spec: KeysSpec | None
     shared: bool = False
@@ -179,7 +179,7 @@ class Rule(ABC):
         if options.flag("shared", self.shared) and spec is None:
             raise ValueError("shared=True needs a key, as that is all that the jobs have in common")
 
-    def for_function(self, name: str, parameters: Parameters, others: Sequence["Rule"]) -> Self:
+    def for_function(self, name: str, parameters: Parameters, others: Sequence[Rule]) -> Self:
         """The rule as it applies to a function that has these `others` already."""
         twin = next((each for each in others if each.drops_duplicates), None)
         if self.drops_duplicates and twin is not None:

@@ -69,7 +69,7 @@ class Stamp:
         )
 
     @classmethod
-    def loads(cls, text: object) -> "Stamp | None":
+    def loads(cls, text: object) -> Stamp | None:
         """None for anything else: the job is then treated as sent around the wrapper."""
         try:
             fields = _decode(text)[0]  # type: ignore[arg-type]
@@ -85,10 +85,10 @@ class Stamp:
             return cls(
                 job_id, dispatch, rules, granted, expires, extras, tail, attempt, standing, *blocked
             )
-        except (TypeError, ValueError, KeyError, AttributeError):
+        except TypeError, ValueError, KeyError, AttributeError:
             return None
 
-    def for_attempt(self, attempt: str) -> "Stamp":
+    def for_attempt(self, attempt: str) -> Stamp:
         """The stamp for another try, which has not been blocked yet."""
         lasting = (self.rules, self.granted, self.expires, self.extras, self.tail)
         return Stamp(self.job_id, self.dispatch, *lasting, attempt)

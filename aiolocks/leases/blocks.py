@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType, TracebackType
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..errors import RetryAfter
 from ..store.store import JobRef
@@ -27,8 +27,6 @@ from .scope import (
 )
 from .space import LockSpace
 from .threads import Errand, on_an_event_loop, run_errand
-
-T = TypeVar("T")
 
 _this_thread = threading.local()
 
@@ -52,7 +50,7 @@ class _Exit:
         return bound
 
 
-class Block(Generic[T]):
+class Block[T]:
     """Each `with` on it is an acquisition of its own."""
 
     __slots__ = ("_entries", "_maker", "_requests", "_space", "_wait")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Coroutine
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from .. import clock, options
 from ..errors import LockError
@@ -21,15 +21,13 @@ from .scope import (
 )
 from .space import LockSpace
 
-T = TypeVar("T")
-
 
 class Lease:
     """One acquisition of a lock. As an `async with` block, it is renewed and then released."""
 
     __slots__ = ("_hold", "_maker", "_scope")
 
-    def __init__(self, hold: Hold, maker: "asyncio.Task[Any] | None" = None) -> None:
+    def __init__(self, hold: Hold, maker: asyncio.Task[Any] | None = None) -> None:
         self._hold = hold
         self._maker = maker
 
@@ -85,7 +83,7 @@ class Lease:
     def __repr__(self) -> str:
         return f"<Lease key={self.key!r} fence={self.fence} lost={self.lost}>"
 
-    def _where_it_is_kept(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    def _where_it_is_kept[T](self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         # Sync code reaches a lease through an event loop of its own.
         loop = renewal.loop_state.store.loop if (renewal := self._hold.renewal) else None
         if loop is None or loop is asyncio.get_running_loop():

@@ -55,7 +55,7 @@ class LoopState:
         channels = (self.store.layout.queue_channel(q) for each in inboxes for q in each.queues)
         self.store.link.subscriber.listen_to(channels)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run a clean-up that must not depend on the task that needs it."""
         task = self.store.loop.create_task(work)
         self._tasks.add(task)
@@ -122,7 +122,7 @@ class LoopState:
         self.alarms.sweep_all()
 
 
-async def briefly(clean_up: "asyncio.Future[Any]") -> None:
+async def briefly(clean_up: asyncio.Future[Any]) -> None:
     """Wait a moment for a clean-up while unwinding. It goes ahead whether or not we wait."""
     with anyio.CancelScope(shield=True):
         await asyncio.wait([clean_up], timeout=CLEAN_UP_TIMEOUT)

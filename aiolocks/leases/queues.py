@@ -24,7 +24,7 @@ async def count_messages(space: LockSpace) -> dict[str, int]:
 
 async def read_messages(
     space: LockSpace, queue: str, most: int = PAGE
-) -> AsyncGenerator[tuple[str, str, bytes], None]:
+) -> AsyncGenerator[tuple[str, str, bytes]]:
     """The shard, id and body of each, reading `most` at a time."""
     store = space.loop_state().store
     for shard in space.layout.all_shards:

@@ -20,7 +20,7 @@ class Window(NamedTuple):
     cost: int
 
     @classmethod
-    def of(cls, per: float, limit: int, cost: int) -> "Window":
+    def of(cls, per: float, limit: int, cost: int) -> Window:
         if cost > limit:
             raise ValueError(f"a cost of {cost} can never fit under a limit of {limit}")
         return cls(ms(per), limit, cost)
@@ -42,7 +42,7 @@ class RateRequest(Request):
     @classmethod
     def of(
         cls, space: LockSpace, name: str, window: Window, joins_line: bool, job: JobRef | None
-    ) -> "RateRequest":
+    ) -> RateRequest:
         shard = space.layout.rate_shard(name)
         return cls(name, shard, space.ttl, 1, joins_line, None, job, False, windows=[window])
 

@@ -35,7 +35,7 @@ class Request:
         """The order in which keys are taken. An ordered job has to show up in its line first."""
         return 0 if self.ordered else 1, 0, self.key
 
-    def merged_with(self, other: "Request") -> "Request":
+    def merged_with(self, other: Request) -> Request:
         """For a key that is asked for twice."""
         return replace(
             self,

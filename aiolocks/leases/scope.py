@@ -14,7 +14,7 @@ from .space import LockSpace, after_fork
 
 Task = asyncio.Task[Any]
 
-innermost: "ContextVar[Scope | None]" = ContextVar("aiolocks_scope", default=None)
+innermost: ContextVar[Scope | None] = ContextVar("aiolocks_scope", default=None)
 after_fork(lambda: innermost.set(None))
 
 
@@ -23,7 +23,7 @@ class Scope:
 
     __slots__ = ("holds", "outer", "owner")
 
-    def __init__(self, holds: Sequence[Hold], owner: object, outer: "Scope | None") -> None:
+    def __init__(self, holds: Sequence[Hold], owner: object, outer: Scope | None) -> None:
         self.holds = holds
         self.owner = owner
         self.outer = outer

@@ -13,7 +13,7 @@ from ..store.servers import Servers
 from ..store.store import MakeStore, Store
 from .loop_state import LoopState
 
-_spaces: "WeakSet[LockSpace]" = WeakSet()
+_spaces: WeakSet[LockSpace] = WeakSet()
 _inherited: list[object] = []
 
 
@@ -32,7 +32,7 @@ class LockSpace:
         self.make_store: MakeStore = Store
         self._catalogs: list[ref[Catalog]] = []  # not a WeakSet, which is slow to go through
         self.loop_states: dict[asyncio.AbstractEventLoop, LoopState] = {}
-        self._closers: dict[LoopState, AsyncGenerator[None, None]] = {}
+        self._closers: dict[LoopState, AsyncGenerator[None]] = {}
         _spaces.add(self)
 
     @property
@@ -81,7 +81,7 @@ class LockSpace:
             closer.asend(None).send(None)
         return loop_state
 
-    async def _close_with_loop(self, loop_state: LoopState) -> AsyncGenerator[None, None]:
+    async def _close_with_loop(self, loop_state: LoopState) -> AsyncGenerator[None]:
         # A loop closes its async generators last, after its cancelled tasks queued their releases.
         try:
             yield

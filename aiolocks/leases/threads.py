@@ -11,13 +11,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from .. import clock
 from ..errors import LockUnavailable
 from ..timer import Timer
-
-T = TypeVar("T")
 
 LOOK_EVERY = 0.05
 
@@ -30,7 +28,7 @@ class _Background:
         self._looks: dict[asyncio.Task[None], Callable[[], None]] = {}
         self._timer = Timer(self._look)
 
-    def watch(self, task: "asyncio.Task[None]", look: Callable[[], None]) -> None:
+    def watch(self, task: asyncio.Task[None], look: Callable[[], None]) -> None:
         self._looks[task] = look
         task.add_done_callback(self._looks.pop)
         self._timer.fire_within(LOOK_EVERY)
@@ -64,7 +62,7 @@ def on_an_event_loop() -> bool:
     return asyncio._get_running_loop() is not None
 
 
-class Errand(Generic[T]):
+class Errand[T]:
     """Gets something for a thread, and gives it back when the thread says so or has left.
 
     `wanted` tells whether the thread is still inside the code that uses it. With nothing to
@@ -127,6 +125,6 @@ class Errand(Generic[T]):
             self._done.set()
 
 
-def run_errand(work: Callable[[], Awaitable[T]], wanted: Callable[[], bool]) -> T:
+def run_errand[T](work: Callable[[], Awaitable[T]], wanted: Callable[[], bool]) -> T:
     """One with nothing to give back."""
     return Errand(work, None, wanted).start()

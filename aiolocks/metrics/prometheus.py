@@ -19,7 +19,7 @@ require("prometheus_client", extra="prometheus", package="prometheus-client")
 class PrometheusListener:
     """A registry takes each metric once, so give the same listener to every Locks."""
 
-    def __init__(self, registry: "CollectorRegistry | None" = None) -> None:
+    def __init__(self, registry: CollectorRegistry | None = None) -> None:
         self._registry = registry
         self._metrics: dict[Instrument, Any] = {}
         # prometheus_client decides at import whether it serves several processes, and Taskiq's

@@ -50,7 +50,7 @@ class Endpoint(NamedTuple):
     epoch: int = 0  # of a primary that sentinels named; each failover raises it
 
     @classmethod
-    def of(cls, connection_class: Any, settings: Mapping[str, Any]) -> "Endpoint":
+    def of(cls, connection_class: Any, settings: Mapping[str, Any]) -> Endpoint:
         """Raises ValueError for a setting that could not take effect."""
         known, kept = _redis_py_settings(connection_class), {}
         secure = issubclass(connection_class, SSLConnection)
@@ -72,11 +72,11 @@ class Endpoint(NamedTuple):
         return cls(connection_class, kept)
 
     @classmethod
-    def of_pool(cls, pool: ConnectionPool) -> "Endpoint":
+    def of_pool(cls, pool: ConnectionPool) -> Endpoint:
         return cls.of(pool.connection_class, pool.connection_kwargs)
 
     @classmethod
-    def of_url(cls, url: str) -> "Endpoint":
+    def of_url(cls, url: str) -> Endpoint:
         try:
             parts = urlparse(url)
             settings: dict[str, Any] = dict(parse_url(url))
@@ -98,7 +98,7 @@ class Endpoint(NamedTuple):
         host, port = self.settings.get("host", "localhost"), self.settings.get("port", 6379)
         return str(self.settings.get("path") or f"{host}:{port}")
 
-    def at(self, host: str, port: int, epoch: int = 0) -> "Endpoint":
+    def at(self, host: str, port: int, epoch: int = 0) -> Endpoint:
         return Endpoint(self.connection_class, {**self.settings, "host": host, "port": port}, epoch)
 
     async def connect(self, timeout: float) -> AbstractConnection:

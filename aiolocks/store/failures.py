@@ -30,7 +30,7 @@ class Failure:
     own: bool = False  # Redis refused this one operation, which changed nothing
 
     @classmethod
-    def of(cls, error: BaseException, servers: Servers) -> "Failure":
+    def of(cls, error: BaseException, servers: Servers) -> Failure:
         text = servers.explain(error)
         state = "refused the request" if isinstance(error, ResponseError) else "cannot be reached"
         permanent = False

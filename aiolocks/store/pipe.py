@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from math import inf
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from redis.asyncio.connection import AbstractConnection
 from redis.exceptions import ConnectionError as RedisConnectionError
@@ -44,9 +44,8 @@ _encode = json.JSONEncoder(
 _decode = json.JSONDecoder().raw_decode
 _ENCODING_ERRORS = (TypeError, ValueError, RecursionError)
 
-T = TypeVar("T")
 
-Answer = asyncio.Future[T | Failure]
+type Answer[T] = asyncio.Future[T | Failure]
 Decode = Callable[[Any], Any]
 
 # Its name and arguments, its answer (the result or a Failure), when it was queued, how long it is
@@ -65,9 +64,9 @@ class Link(Protocol):
     async def connect(self, shard: str) -> AbstractConnection: ...
     def header(self) -> list[Any]: ...
     def failed(self, error: Exception) -> Failure: ...
-    def keeps_failing(self, pipe: "Pipe", failure: Failure) -> None: ...
+    def keeps_failing(self, pipe: Pipe, failure: Failure) -> None: ...
     def refused(self, text: str) -> Failure: ...
-    def recovered(self, pipe: "Pipe") -> None: ...
+    def recovered(self, pipe: Pipe) -> None: ...
 
 
 class Pipe:

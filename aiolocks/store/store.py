@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import lru_cache
 from itertools import count
 from math import ceil
-from typing import Any, Literal, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, Protocol, TypedDict
 
 from . import replies, survey
 from .failures import Failure
@@ -27,8 +27,6 @@ from .replies import (
 )
 from .script import CHAINED
 from .servers import Servers
-
-T = TypeVar("T")
 
 Entry = int | Busy | Literal["dropped"] | None
 Demand = Sequence[tuple[int, int, int]]  # per, limit and cost
@@ -60,7 +58,7 @@ def ms(seconds: float) -> int:
     return ceil(min(seconds, LONGEST) * 1000) if seconds > 0 else 0
 
 
-async def result(answer: Answer[T], key: str | None = None) -> T:
+async def result[T](answer: Answer[T], key: str | None = None) -> T:
     """The result, or LockUnavailable."""
     outcome = await answer
     if isinstance(outcome, Failure):

@@ -42,7 +42,7 @@ def in_memory(locks: Locks) -> Iterator[Clock]:
 
 
 def use_server(
-    locks: Locks, redis: "str | Redis | RedisCluster", *, namespace: str | None = None
+    locks: Locks, redis: str | Redis | RedisCluster, *, namespace: str | None = None
 ) -> AbstractContextManager[Locks]:
     """Point `locks`, and every job that it has decorated, at another server."""
     layout = space_of(locks).layout if namespace is None else Layout(namespace)

@@ -56,7 +56,7 @@ class _PromptWorker(Worker):
 
 @asynccontextmanager
 async def running_worker(
-    settings: "type | Mapping[str, Any]", **overrides: Any
+    settings: type | Mapping[str, Any], **overrides: Any
 ) -> AsyncIterator[Dispatcher]:
     """Run a worker with these settings on an empty queue, and yield a `Dispatcher` for it."""
     options: dict[str, Any] = get_kwargs(settings) | overrides  # type: ignore[arg-type]

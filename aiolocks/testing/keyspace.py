@@ -10,9 +10,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from math import inf
 from operator import itemgetter
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _score = itemgetter(0)
 
@@ -62,7 +60,7 @@ class Keyspace:
             self._delete(key)
         return self.values.get(key)
 
-    def _read(self, key: str, kind: Callable[[], T]) -> T:
+    def _read[T](self, key: str, kind: Callable[[], T]) -> T:
         """A missing key reads as an empty value."""
         if (value := self._find(key)) is None:
             return kind()
@@ -252,7 +250,7 @@ def _as_for_fnmatch(found: re.Match[str]) -> str:
     return f"[{found[1]}]" if found[1] else found[2] or "[!"
 
 
-def _part(items: list[T], first: str, last: str) -> list[T]:
+def _part[T](items: list[T], first: str, last: str) -> list[T]:
     return items[int(first) : int(last) + 1 or None]
 
 

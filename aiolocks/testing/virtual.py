@@ -167,7 +167,7 @@ class Clock:
         self._loops.append(loop)
         run_in_executor = loop.run_in_executor
 
-        def noted(*arguments: Any) -> "asyncio.Future[Any]":
+        def noted(*arguments: Any) -> asyncio.Future[Any]:
             self._in_threads.add(work := run_in_executor(*arguments))
             work.add_done_callback(self._in_threads.discard)
             return work

@@ -67,7 +67,7 @@ class Process:
 
 @dataclass(eq=False)
 class Run:
-    log: "Log"
+    log: Log
     process: str
     version: int
     start: float

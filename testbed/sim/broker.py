@@ -81,7 +81,7 @@ class Broker(AsyncBroker):
         publish = partial(self.server.later, delay, self.server.publish, Message(message))
         await self._request(self.connection, publish)
 
-    async def listen(self) -> AsyncGenerator[AckableMessage, None]:
+    async def listen(self) -> AsyncGenerator[AckableMessage]:
         server = self.server
         while True:
             await asyncio.sleep(2 * self.latency())

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import sys
 from datetime import UTC, datetime, timedelta
 from functools import wraps
 from uuid import uuid4
@@ -174,7 +173,6 @@ async def test_sends_go_on_after_every_task_was_cancelled(app, server):
     assert all(await three_at_once())
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="there are no eager tasks")
 async def test_sends_at_once_from_eager_tasks(app, server):
     asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
     await asyncio.gather(*(app.dispatcher.enqueue_job("job") for _ in range(5)))

@@ -167,7 +167,7 @@ def test_plain_values_are_plain_json(hint, value, text):
 
 def test_values_that_are_never_sent_need_no_text():
     class Service:
-        def job(self, client, n: "UUID", option=UNSET): ...
+        def job(self, client, n: UUID, option=UNSET): ...
 
     parameters = Parameters(functools.partial(Service().job, client=object()))
 

@@ -111,7 +111,7 @@ class RunningWorker:
         self._own_hooks: dict[str, Hook | None] = {name: getattr(worker, name) for name in _HOOKS}
 
     @classmethod
-    def without_hooks(cls, method: str) -> "RunningWorker | None":
+    def without_hooks(cls, method: str) -> RunningWorker | None:
         """The worker whose `method` is calling, unless it has our hooks. ARQ hands it to nobody."""
         frame = frameworks.calling_frame(Worker, method)
         worker = frame and frame.f_locals["self"]
@@ -253,7 +253,7 @@ class _Pickups(dict[str, Any]):
         self._bodies = worker.job_tasks
         self._is_stopping = is_stopping
 
-    def __setitem__(self, job_id: str, task: "asyncio.Task[Any]") -> None:
+    def __setitem__(self, job_id: str, task: asyncio.Task[Any]) -> None:
         def is_in_body() -> bool:
             return job_id in self._bodies and not self._bodies[job_id].done()
 
@@ -265,7 +265,7 @@ class _Pickups(dict[str, Any]):
 class _CancelledInBody(asyncio.Future[Any]):
     """Ends as `task` does, and holds a cancellation back until that is in the job's body."""
 
-    def __init__(self, task: "asyncio.Task[Any]", is_in_body: Callable[[], bool]) -> None:
+    def __init__(self, task: asyncio.Task[Any], is_in_body: Callable[[], bool]) -> None:
         super().__init__()
         self._task = task
         self._is_in_body = is_in_body
@@ -285,7 +285,7 @@ class _CancelledInBody(asyncio.Future[Any]):
         elif not self._task.done():
             loop.call_later(0.002, self._try_to_cancel, deadline)
 
-    def _task_ended(self, task: "asyncio.Task[Any]") -> None:
+    def _task_ended(self, task: asyncio.Task[Any]) -> None:
         if task.cancelled():
             super().cancel()
         elif (error := task.exception()) is not None:

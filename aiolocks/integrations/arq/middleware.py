@@ -2,15 +2,13 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ...locks import Locks, space_of
 from . import internals
 from .functions import entry, jobs_among
 from .hooks import WorkerHooks
 from .internals import RunningWorker
-
-S = TypeVar("S", bound="type | Mapping[str, Any]")
 
 
 class LockMiddleware:
@@ -20,7 +18,7 @@ class LockMiddleware:
         space_of(locks)
         self._locks = locks
 
-    def __call__(self, settings: S) -> S:
+    def __call__[S: type | Mapping[str, Any]](self, settings: S) -> S:
         internals.check()
         # ARQ reads a class's own attributes only.
         given = dict(settings if isinstance(settings, Mapping) else vars(settings))

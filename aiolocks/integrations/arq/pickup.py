@@ -31,7 +31,7 @@ log = logging.getLogger("aiolocks")
 
 CLOCK_SLACK_MS = 1000
 
-current_pickup: "ContextVar[Pickup | None]" = ContextVar("aiolocks_pickup", default=None)
+current_pickup: ContextVar[Pickup | None] = ContextVar("aiolocks_pickup", default=None)
 
 
 @dataclass(frozen=True, slots=True)

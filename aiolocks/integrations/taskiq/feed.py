@@ -27,7 +27,7 @@ class Feed:
         loop_state: LoopState,
         worker: Worker,
         queue: str,
-        source: AsyncGenerator[Message, None],
+        source: AsyncGenerator[Message],
     ) -> None:
         self._loop_state = loop_state
         self._worker = worker
@@ -40,7 +40,7 @@ class Feed:
         self._timer = Timer(self._watch_read_ahead)
         worker.on_slot_to_lend = self._use_lent_slots
 
-    async def messages(self, unless_failed: "asyncio.Task[None]") -> AsyncGenerator[Message, None]:
+    async def messages(self, unless_failed: asyncio.Task[None]) -> AsyncGenerator[Message]:
         reader = asyncio.create_task(self._read(), name="aiolocks broker reader")
         for task in (reader, unless_failed):
             task.add_done_callback(lambda _: self._arrived.set())

@@ -61,7 +61,7 @@ class Arrival(NamedTuple):
     message: Message
 
     @classmethod
-    def of_caller(cls) -> "Arrival | None":
+    def of_caller(cls) -> Arrival | None:
         frame = frameworks.calling_frame(Receiver, "callback")
         return frame and cls((names := frame.f_locals)["self"], names["message"])
 

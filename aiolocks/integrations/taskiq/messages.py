@@ -17,7 +17,7 @@ def read_stamp(message: TaskiqMessage) -> Stamp | None:
 def delay_of(message: TaskiqMessage | BrokerMessage) -> float:
     try:
         return max(float(message.labels.get("delay") or 0), 0.0)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return 0.0
 
 

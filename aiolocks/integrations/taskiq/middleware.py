@@ -134,7 +134,7 @@ class _Hooks(TaskiqMiddleware):
 
         return deliver
 
-    async def _listen(self) -> AsyncGenerator[Message, None]:
+    async def _listen(self) -> AsyncGenerator[Message]:
         internals.put_first(self.broker, self)  # a tracing library may have put itself there
         source, feed = self._listen_to_broker(), None
         deciding = asyncio.create_task(self._decide_on_parking())

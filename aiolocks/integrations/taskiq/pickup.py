@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn
 
 from taskiq import (
     BrokerMessage,
@@ -36,11 +36,10 @@ from .worker import Worker
 
 log = logging.getLogger("aiolocks")
 
-T = TypeVar("T")
 
 HAND_BACK_EVERY = 0.5
 
-current_pickup: "ContextVar[Pickup | None]" = ContextVar("aiolocks_pickup", default=None)
+current_pickup: ContextVar[Pickup | None] = ContextVar("aiolocks_pickup", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +138,7 @@ class Pickup(Delivery):
             ran = self._state == "settled" and ended == "cleanly"
             run.close(ran, interrupted=ended == "by cancellation" or self._state == "elsewhere")
 
-    def close_with(self, task: "asyncio.Task[Any]") -> None:
+    def close_with(self, task: asyncio.Task[Any]) -> None:
         if task.cancelled():
             self.close("by cancellation")
         else:  # asking for the exception would keep asyncio from logging it
@@ -158,7 +157,7 @@ class Pickup(Delivery):
             self._worker.inbox.look_in(delay)
         return parked
 
-    async def in_slot(self, waiting: Awaitable[T]) -> T:
+    async def in_slot[T](self, waiting: Awaitable[T]) -> T:
         broker = self._worker.broker
         if isinstance(broker, InMemoryBroker) and broker.await_inplace and not self._was_blocked:
             waiting.close()  # type: ignore[attr-defined]

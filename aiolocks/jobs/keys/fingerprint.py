@@ -66,7 +66,7 @@ def _constant(value: Any) -> Any:
         try:
             check_size(value)
             return type(value).__name__, Writer(False, False).text(value, type(value))
-        except (Unstable, TooLarge):
+        except Unstable, TooLarge:
             pass
     return type(value).__qualname__
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-import types
 import typing
 from collections import abc
 from functools import lru_cache
@@ -20,14 +19,14 @@ def bare(hint: Any) -> Any:
         return bare(get_args(hint)[0])
     if len(kinds := choices(hint)) == 1:
         return bare(kinds[0])
-    if type(hint).__name__ == "TypeAliasType":
+    if type(hint).__name__ == "TypeAliasType":  # typing_extensions has its own
         return bare(hint.__value__)
     return bare(hint.__supertype__) if hasattr(hint, "__supertype__") else hint
 
 
 def choices(hint: Any) -> list[Any]:
     """The members of a union, other than None. Empty for other hints."""
-    if get_origin(hint) not in (Union, types.UnionType):
+    if get_origin(hint) is not Union:
         return []
     return [kind for kind in get_args(hint) if kind is not type(None)]
 
@@ -85,7 +84,7 @@ def _field_hint(model: type, name: str) -> Any:
                 holder = type("Holder", (), only)
                 scope = vars(sys.modules[owner.__module__]) | {model.__name__: model}
                 return typing.get_type_hints(holder, localns=scope)[name]
-            except (NameError, KeyError, AttributeError, TypeError, SyntaxError):
+            except NameError, KeyError, AttributeError, TypeError, SyntaxError:
                 return None
     return None
 

@@ -35,7 +35,7 @@ class Parameters:
             holder = SimpleNamespace(__annotations__={name: annotation})
             try:
                 hint = typing.get_type_hints(holder, self._globals, include_extras=True)[name]
-            except (NameError, AttributeError, TypeError, SyntaxError):
+            except NameError, AttributeError, TypeError, SyntaxError:
                 return None
             self._hints[name] = None if hint is _P.empty or hint is Any else hint
         return self._hints[name]

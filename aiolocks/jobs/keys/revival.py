@@ -142,7 +142,7 @@ def _from_sequence(value: Any, hint: Any) -> Any:
         issubclass(kind, tuple) or hasattr(kind, "__struct_fields__")
     ):
         return _from_mapping(dict(zip(list(fields)[: len(value)], value, strict=True)), hint)
-    items = list(map(revive, value, item_hints(hint, len(value))))
+    items = list(map(revive, value, item_hints(hint, len(value)), strict=True))
     if kind in (set, frozenset, abc.Set, abc.MutableSet) or isinstance(value, abc.Set):
         return frozenset(items)
     return tuple(items) if tuple in (kind, type(value)) else items

@@ -109,7 +109,7 @@ class Writer:
         if (fields := fields_of(value)) is not None:
             return self._record(value, fields)
         if isinstance(value, list | tuple | deque | abc.Set):
-            items = list(map(self.plain, value, item_hints(hint, len(value))))
+            items = list(map(self.plain, value, item_hints(hint, len(value)), strict=True))
             return sorted(items, key=to_json) if isinstance(value, abc.Set) else items
         return _scalar(value)
 
@@ -204,7 +204,7 @@ def _custom_dump(record: Any) -> Any:
     try:
         dump = record.model_dump()
         return dump if record.model_validate(dump) == record else None
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
 
 

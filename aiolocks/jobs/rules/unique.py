@@ -114,7 +114,7 @@ class Claim(Permit):
         key: str,
         owner: str,
         ttl: float,
-        parent: "Claim | None" = None,
+        parent: Claim | None = None,
     ) -> None:
         self._rule = rule
         self._key = key
