@@ -65,7 +65,7 @@ clean:
 	rm -rf .envs .tools
 
 .tools/uv/bin/uv:
-	$(PYTHON) -m pip install --quiet --target .tools/uv uv==0.14.0
+	$(PYTHON) -m pip install --quiet --target .tools/uv uv==0.14.1
 
 .envs/%/ready: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .envs/$*
