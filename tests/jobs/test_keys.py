@@ -6,7 +6,7 @@ import sys
 import uuid
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
-from typing import Annotated, NewType, Optional
+from typing import Annotated, NewType, Optional, TypedDict
 
 import pydantic
 import pytest
@@ -252,3 +252,41 @@ async def test_the_key_is_the_same_under_main(server, tmp_path, spawn):
         process = spawn(Process(sys.executable, *way, server.url, cwd=tmp_path))
         await process.exited()
         assert process.output == "shop.tasks.job\n"
+
+
+@dataclasses.dataclass
+class Shipment:
+    id: uuid.UUID
+    carrier: OnlyForTypeCheckers = None  # noqa: F821
+
+
+class Parcel(TypedDict, total=False):
+    id: uuid.UUID
+    carrier: OnlyForTypeCheckers  # noqa: F821
+
+
+def by_id(id: OnlyForTypeCheckers):  # noqa: F821
+    return id
+
+
+@pytest.mark.parametrize("key", ["{id}", by_id, "{shipment}", "{parcel}"])
+def test_a_name_that_only_type_checkers_see_spoils_no_other_hint(key):
+    @LOCKS.without_overlapping(key)
+    async def job(id: uuid.UUID, shipment: Shipment, parcel: Parcel, db: list[Unseen] = ()):  # noqa: F821
+        pass
+
+    keys = keys_of(job)
+    assert keys(ID, Shipment(ID), {"id": ID}) == keys(ID.hex, {"id": ID.hex}, {"id": ID.hex})
+
+
+def test_a_hint_may_name_a_class_that_is_defined_after_the_job():
+    @LOCKS.without_overlapping("{late}")
+    async def job(late: Late):
+        pass
+
+    @dataclasses.dataclass
+    class Late:
+        id: uuid.UUID
+
+    keys = keys_of(job)
+    assert keys(Late(ID)) == keys({"id": ID.hex})

@@ -28,7 +28,7 @@ UNPARKED = {
 
 
 class WithoutAcks(HomeMadeBroker):
-    def listen(self) -> AsyncGenerator[bytes]:  # the annotation is what tells
+    def listen(self) -> AsyncGenerator[bytes, Unseen]:  # noqa: F821 - `bytes` is what tells
         return super().listen()
 
 

@@ -1,6 +1,7 @@
 """What can be told about a broker without importing its package."""
 
 import inspect
+from annotationlib import Format
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -42,7 +43,8 @@ class BrokerFacts:
         """None if it never does, and 0 if we cannot tell when."""
         broker: Any = self._broker
         # Only the type of its messages tells whether a broker waits for acknowledgements.
-        yields = str(inspect.signature(type(broker).listen).return_annotation)
+        listen = inspect.signature(type(broker).listen, annotation_format=Format.FORWARDREF)
+        yields = str(listen.return_annotation)
         if "bytes" in yields and "AckableMessage" not in yields:
             return None
         if self._family == "taskiq_redis":

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import typing
+from annotationlib import Format, get_annotations
 from collections import abc
 from functools import lru_cache
 from itertools import repeat
@@ -69,7 +70,7 @@ def _field_hints(model: Any) -> dict[str, Any] | None:
     elif issubclass(model, tuple) and hasattr(model, "_fields"):
         names = model._fields
     elif issubclass(model, dict) and hasattr(model, "__total__"):
-        names = list(model.__annotations__)
+        names = list(get_annotations(model, format=Format.FORWARDREF))
     else:
         return None
     return {name: bare(_field_hint(model, name)) for name in names}
@@ -78,7 +79,7 @@ def _field_hints(model: Any) -> dict[str, Any] | None:
 def _field_hint(model: type, name: str) -> Any:
     """Resolved alone, so that a name imported only for type checkers spoils no other field."""
     for owner in model.__mro__:
-        if name in (annotations := getattr(owner, "__annotations__", {})):
+        if name in (annotations := get_annotations(owner, format=Format.FORWARDREF)):
             only = {"__annotations__": {name: annotations[name]}, "__module__": owner.__module__}
             try:
                 holder = type("Holder", (), only)

@@ -12,7 +12,7 @@ from ...frameworks import CONTEXT_PARAMETER
 from .fingerprint import fingerprint
 from .hints import class_of, field_hints
 from .limits import TooLarge, check_size
-from .parameters import Parameters
+from .parameters import Parameters, parameters_of
 from .revival import revive
 from .values import ADDRESS, DEFAULT, Unstable, Writer, to_json
 
@@ -231,7 +231,7 @@ def _revive(
 
 def _wanted_by(option: str, function: Callable[..., object], parameters: Parameters) -> list[str]:
     names = []
-    for name, wanted in inspect.signature(function).parameters.items():
+    for name, wanted in parameters_of(function).items():
         if wanted.kind is wanted.VAR_KEYWORD:
             return [each for each in parameters.arguments if each != CONTEXT_PARAMETER]
         if wanted.kind in (wanted.POSITIONAL_ONLY, wanted.VAR_POSITIONAL):

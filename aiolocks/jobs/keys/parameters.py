@@ -2,6 +2,7 @@
 
 import inspect
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -13,10 +14,15 @@ from .hints import bare
 _P = inspect.Parameter
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """An annotation may name what is defined later, or only for type checkers."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+
+
 class Parameters:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._globals = _globals_of(function)
-        self._all = dict(inspect.signature(function).parameters)
+        self._all = dict(parameters_of(function))
         self._hints: dict[str, Any] = {}
         self._shapes: dict[str, Any] = {}
         kinds = {name: parameter.kind for name, parameter in self._all.items()}
