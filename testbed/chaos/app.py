@@ -1,6 +1,7 @@
 """The jobs and producers of a chaos run. Each appends what it sees to one history file."""
 
 import asyncio
+import atexit
 import itertools
 import json
 import logging
@@ -108,4 +109,6 @@ if __name__ == "__main__":
     asyncio.run(produce(build(os.environ), sys.argv[1]))
 elif "CHAOS_HISTORY" in os.environ:
     dump_on_signal()
-    entry = build(os.environ).entry()
+    worker = build(os.environ)
+    atexit.register(worker.record, "exited")
+    entry = worker.entry()

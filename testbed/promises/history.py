@@ -4,6 +4,7 @@ A record is a dict with `what`, `at` and `process`. program.py writes most. Whoe
 
   up (version, slots), ready,           the life of a process; only a worker has slots
   stopping, down
+  exited                                its child has ended, and Taskiq may start another
   ended (id, error, key)                a queue has recorded a job's end
   hidden (ids, seconds)                 a queue keeps these jobs from the workers, after a fault
   forgotten (ids)                       these were parked in a Redis that had no persistence
@@ -150,6 +151,9 @@ class History:
             self.processes[name] = Process(record["version"], record["slots"], at)
         elif what in ("ready", "stopping", "down"):
             setattr(self.processes[name], what, at)
+        elif what == "exited":
+            for run in (each for each in self.runs if each.process == name):
+                run.stop = min(run.stop, at)
         elif what == "trouble":
             self.troubles.append(Trouble(record["kind"], record["began"], at, name, record))
         elif what == "ask":

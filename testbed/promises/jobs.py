@@ -10,7 +10,8 @@ ARRIVAL = 0.5  # a newer dispatch that reached a worker this long ago has been h
 # What a call may end with when nothing is wrong, and what trouble adds to that.
 USUAL_ERRORS = {None, "Failed", "TryAgain", "RetryAfter", "LockBusy", "LockLost", "JobSkipped"}
 USUAL_ERRORS |= {"TimeoutError", "JobExecutionFailed"}
-ERRORS_OF_TROUBLE = {"LockUnavailable", "SendTaskError", "ConnectionError", "LockError"}
+ERRORS_OF_TROUBLE = {"LockUnavailable", "SendTaskError", "LockError"}
+ERRORS_OF_TROUBLE |= {"ConnectionError", "BusyLoadingError"}  # from the queue's own client
 
 
 def every_call_ends(history):

@@ -247,6 +247,12 @@ def test_one_trouble_after_another_does_not_excuse_a_standstill_for_ever():
     assert broken([LOCK], records + trouble("outage", 5, 16), standstill=10) == set()
 
 
+def test_a_run_ends_with_the_child_process_that_had_it():
+    cut_short, again = sent("a", 0) + ran("a", 0.01)[:1], job("b", 3) + ran("a", 4.1)
+    assert "one holder" in broken([LOCK], cut_short + again)
+    assert "one holder" not in broken([LOCK], cut_short + note("exited", 1) + again)
+
+
 @pytest.mark.services
 async def test_the_chaos_run_catches_a_lock_that_is_broken_on_purpose(framework, spawn):
     options = ("--seconds", 8, "--seed", 1, "--sabotage")
